@@ -218,6 +218,24 @@ def test_a_fixed_batch_size_can_be_changed(saved):
         summed(normal(5, 2))
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_fixed_batch_size_is_saved_as_a_dynamic_axis(saved, tmp_path, wrapped):
+    text = "g (float[1, 2, 2] x) => (float[1, 3] y) { flat = Reshape(x, shape) \n y = MatMul(flat, w) }"
+    model, path = gk.onnx.load(saved(text, {"shape": np.array([1, -1]), "w": normal(4, 3)})), tmp_path / "new.onnx"
+    gk.onnx.save(*((nn.Sequential(model), path, normal(1, 2, 2)) if wrapped else (model, path)))
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    assert [(x.name, x.shape) for x in session.get_inputs()] == [("x", ["batch", 2, 2])]
+    for x in (normal(1, 2, 2), normal(5, 2, 2)):
+        agree(session.run(["y"], {"x": x})[0], x.reshape(-1, 4) @ normal(4, 3))
+
+
+def test_a_model_that_takes_one_batch_size_is_saved_with_it(saved, tmp_path):
+    model = gk.onnx.load(saved("g (float[1, 2] x) => (float[2] y) { y = Reshape(x, shape) }", {"shape": [2]}))
+    gk.onnx.save(model, tmp_path / "new.onnx")
+    assert onnxruntime.InferenceSession(tmp_path / "new.onnx").get_inputs()[0].shape == [1, 2]
+
+
 def test_shape_arithmetic_leaves_no_kernel(saved):
     text = """g (float[n, t, 6] x) => (float[m, 3] y) {
         size = Size(x)

@@ -148,7 +148,10 @@ class Network(Module):
                 model.specialised.update(needed.names)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        definition, given = self._model.definition, by_name(self.input_names, args, kwargs)
+        return self._interpret(by_name(self.input_names, args, kwargs))[0]
+
+    def _interpret(self, given: Mapping[str, Any]) -> tuple[tuple[Tensor, ...], Interpreter]:
+        definition = self._model.definition
         weights = {name: getattr(self, attribute) for name, attribute in self._model.attributes.items()}
         retyped = self._retyped(weights)
         inputs = [conformed(declared, given[declared.name], retyped) for declared in definition.inputs]
@@ -166,7 +169,7 @@ class Network(Module):
             raise
         if rebatched:
             require_batch_kept(definition.outputs, results, *rebatched)
-        return tuple(map(as_exact_tensor, results))
+        return tuple(map(as_exact_tensor, results)), interpreter
 
     def _retyped(self, weights: Mapping[str, Value]) -> tuple[DType, DType] | None:
         first, stored = next(iter(weights.values()), None), self._model.float_type

@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper, shap
 
 from gradkiln._dtypes import Array
 from gradkiln.onnx.definition import Definition
-from gradkiln.onnx.structure import replace_nodes
+from gradkiln.onnx.structure import add_initializer, replace_nodes
 
 
 def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelProto:
@@ -18,12 +18,12 @@ def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelPr
         if name in definition.from_nodes:
             constants.append(helper.make_node("Constant", [], [name], value=tensor))
         else:
-            graph.initializer.append(tensor)
+            add_initializer(graph, tensor, name)
     replace_nodes(graph, [*constants, *graph.node])
     if not all(x.HasField("type") for x in graph.output):
         _declare_outputs(model, weights)
     for name, array in weights.items():
-        graph.initializer.append(numpy_helper.from_array(array, name))
+        add_initializer(graph, numpy_helper.from_array(array), name)
     return model
 
 

@@ -32,7 +32,7 @@ Value: TypeAlias = Tensor | Array
 Values: TypeAlias = MutableMapping[str, Value]
 
 # The inputs that give the whole shape of a result.
-_WHOLE_SHAPES = {"Reshape": 1, "Resize": 3, "AffineGrid": 1, "MaxUnpool": 2}
+WHOLE_SHAPES = {"Reshape": 1, "Resize": 3, "AffineGrid": 1, "MaxUnpool": 2}
 
 
 @dataclass
@@ -45,6 +45,8 @@ class Interpreter:
     rebatched: tuple[int, int] | None = None
     # Weights and what follows from them alone, whose first axis is not the batch even if it is as long.
     unbatched: Collection[str] = ()
+    # The results whose written shape has been given that other size, each with its rank.
+    adapted: dict[str, int] = field(default_factory=dict)
     _prefix: str = field(default_factory=current_layer.get)
 
     def run(self, body: Body, inputs: Sequence[Value], around: Values) -> list[Value]:
@@ -80,9 +82,11 @@ class Interpreter:
         implementation = OPERATORS.get((step.domain, step.op_type))
         if implementation is None:
             return self._expanded(step, operands)
-        slot = _WHOLE_SHAPES.get(step.op_type, len(operands))
+        slot = WHOLE_SHAPES.get(step.op_type, len(operands))
         if self.rebatched and slot < len(operands) and step.inputs[0] not in self.unbatched:
-            operands[slot] = _with_batch(operands[0], operands[slot], *self.rebatched)
+            shape = _with_batch(operands[0], operands[slot], *self.rebatched)
+            if shape is not None:
+                operands[slot], self.adapted[step.outputs[0]] = shape, shape.size
         folds = implementation.folds and not any(isinstance(x, Tensor) for x in operands)
         with recording(Trace(eager=True) if folds else None):
             tensors = [None if x is None else as_exact_tensor(x) for x in operands]
@@ -146,8 +150,8 @@ def _known(step: Step, arrays: dict[int, Array], operand: Value) -> Array:
     return evaluate([node], {})[0] if node.size else np.zeros(node.shape, node.dtype)
 
 
-def _with_batch(data: Value | None, shape: Value | None, fixed: int, batch: int) -> Value | None:
-    """Exporters write a fixed batch size into such shapes."""
+def _with_batch(data: Value | None, shape: Value | None, fixed: int, batch: int) -> Array | None:
+    """Exporters write a fixed batch size into such shapes. None if this one has none."""
     if not (isinstance(data, Tensor) and isinstance(shape, np.ndarray) and data.shape[:1] == (batch,)):
-        return shape
-    return np.array([batch, *shape[1:]], shape.dtype) if shape.size and shape[0] == fixed else shape
+        return None
+    return np.array([batch, *shape[1:]], shape.dtype) if shape.size and shape[0] == fixed else None

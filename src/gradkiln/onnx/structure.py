@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, TensorProto
 
 from gradkiln.onnx.files import Damaged
 
@@ -61,6 +61,13 @@ def unused_name(wish: str, taken: set[str]) -> str:
         name, number = f"{wish}_{number}", number + 1
     taken.add(name)
     return name
+
+
+def add_initializer(graph: GraphProto, tensor: TensorProto, name: str) -> None:
+    """Appending would serialise the tensor, which fails above 2 GB."""
+    added = graph.initializer.add()
+    added.CopyFrom(tensor)
+    added.name = name
 
 
 def replace_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:

@@ -11,6 +11,7 @@ from gradkiln._errors import DTypeError
 from gradkiln.graph.node import ancestors
 from gradkiln.nn.module import Module
 from gradkiln.onnx.exporting import signature, splicing
+from gradkiln.onnx.exporting.batching import own_nodes
 from gradkiln.onnx.exporting.files import write_model
 from gradkiln.onnx.exporting.lowering import lower
 from gradkiln.onnx.exporting.probing import probe
@@ -57,7 +58,7 @@ def _own_nodes(
     if examples:  # they add nothing, but must fit
         tracer = Tracer(network, examples)
         tracer.trace(tracer.shapes)
-    proto = network._as_proto()
+    proto, _ = own_nodes(network)
     inputs, outputs = (list(map(Port.declared, x)) for x in (splicing.fed_inputs(proto.graph), proto.graph.output))
     ports = signature.renamed("input", inputs, input_names) + signature.renamed("output", outputs, output_names)
     if changes := {old.name: new.name for old, new in zip(inputs + outputs, ports, strict=True) if old != new}:

@@ -10,12 +10,13 @@ from onnx import helper, version_converter
 from gradkiln._dtypes import DType
 from gradkiln.graph.node import Node
 from gradkiln.onnx.arguments import by_name, other_batch
+from gradkiln.onnx.exporting.batching import own_nodes
 from gradkiln.onnx.exporting.natives import Native, Part, native
 from gradkiln.onnx.network import Network
+from gradkiln.onnx.structure import add_initializer
 from gradkiln.ops.elementwise import Cast, cast
 from gradkiln.ops.views import Identity
 from gradkiln.tensors.tensor import Tensor, apply, as_tensor
-from gradkiln.tensors.trace import Trace, recording
 
 # The type of the native node that stands for a whole model.
 MODEL = "Model"
@@ -32,13 +33,6 @@ def opset_of(model: onnx.ModelProto) -> int:
 def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     initialized = {tensor.name for tensor in graph.initializer}
     return [info for info in graph.input if info.name not in initialized]
-
-
-def add_initializer(graph: onnx.GraphProto, tensor: onnx.TensorProto, name: str) -> None:
-    """Appending would serialise the tensor, which fails above 2 GB."""
-    added = graph.initializer.add()
-    added.CopyFrom(tensor)
-    added.name = name
 
 
 def at_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto | None:
@@ -68,6 +62,7 @@ class Splicer:
     def __init__(self, name_of: Callable[[Tensor], str]) -> None:
         self._name_of = name_of
         self._models: dict[int, onnx.ModelProto | None] = {}
+        self._any_batch: dict[int, bool] = {}
         # Whether a model that earlier traces hold as one node has since turned out to need its traced operators.
         self.changed_its_mind = False
 
@@ -77,13 +72,12 @@ class Splicer:
         """The results of a call as those of one node, if the model's nodes can stand among ours."""
         given = {name: as_tensor(x) for name, x in by_name(network.input_names, args, kwargs).items()}
         declared = network._model.definition.inputs
-        # The file's own nodes may hold its batch size, which only our reading of them adapts.
-        if other_batch(declared, [given[x.name] for x in declared]):
-            self.changed_its_mind |= self._models.get(id(network)) is not None
-            self._models[id(network)] = None
         if id(network) not in self._models:
-            with recording(Trace(eager=True)):
-                self._models[id(network)] = at_opset(network._as_proto(), OLDEST_OPSET)
+            own, self._any_batch[id(network)] = own_nodes(network)
+            self._models[id(network)] = at_opset(own, OLDEST_OPSET)
+        if not self._any_batch[id(network)] and other_batch(declared, [given[x.name] for x in declared]):
+            self.changed_its_mind |= self._models[id(network)] is not None
+            self._models[id(network)] = None
         if (model := self._models[id(network)]) is None:
             return results
         operands = [_as_declared(given[info.name], info) for info in fed_inputs(model.graph)]

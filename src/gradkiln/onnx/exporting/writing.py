@@ -15,7 +15,7 @@ from gradkiln.onnx.exporting.fitting import formula
 from gradkiln.onnx.exporting.numbers import Number, Unwritable, varies
 from gradkiln.onnx.exporting.probing import FIXED_SIZES_HINT
 from gradkiln.onnx.exporting.signature import Port
-from gradkiln.onnx.exporting.splicing import OLDEST_OPSET, add_initializer, at_opset, fed_inputs, opset_of
+from gradkiln.onnx.exporting.splicing import OLDEST_OPSET, at_opset, fed_inputs, opset_of
 from gradkiln.onnx.exporting.steps import (
     Body,
     Failure,
@@ -28,7 +28,7 @@ from gradkiln.onnx.exporting.steps import (
     emit,
     in_order,
 )
-from gradkiln.onnx.structure import rename
+from gradkiln.onnx.structure import add_initializer, rename
 
 _MOST_SHARED_ELEMENTS = 64
 
