@@ -17,6 +17,7 @@ from gradkiln.graph.node import AxisMap, Node, compose, same_axes
 from gradkiln.graph.recurrence import Scopes
 from gradkiln.kernels.algorithms import Routine, Schedules
 from gradkiln.kernels.fusion import Fusion, RunningRows
+from gradkiln.ops.gates import Gate
 from gradkiln.ops.reduction import Fold, Reduce, kept_shape
 from gradkiln.ops.scan import Rows
 from gradkiln.ops.tapes import Put, Recording, Repeat
@@ -175,6 +176,9 @@ class _Fuser:
     def _fits(self, fusion: Fusion, node: Node, axes: AxisMap, access: _Access) -> bool:
         routine = fusion.anchor.op if fusion.anchor else None
         if self._fusions[fusion] != self._stages[node] or len(fusion.members) >= _MOST_MEMBERS:
+            return False
+        arrays = len(fusion.members) + len(fusion.reads.keys() | access.reads.keys())
+        if arrays >= self._schedules.most_arguments and not isinstance(node.op, Gate):
             return False
         if routine is not None and not (isinstance(routine, Routine) and routine.takes_epilogue):
             return False

@@ -68,6 +68,9 @@ class Algorithm:
 
 
 class Schedules(Protocol):
+    # How many arrays one kernel can be given.
+    most_arguments: int
+
     def algorithms(self, node: Node) -> Sequence[Algorithm]:
         """The node's algorithm set, in the order of their estimated speed on this node; empty if it needs none."""
 

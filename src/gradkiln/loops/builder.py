@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from gradkiln._dtypes import DType, int32, int64
-from gradkiln.loops.index import Atom, Index, IndexLike, Position, as_index, lane, unravel
+from gradkiln.loops.index import Atom, Index, IndexLike, Position, as_index, ceil_div, lane, unravel
 from gradkiln.loops.kernel import (
     Apart,
     Assign,
+    Barrier,
     Buffer,
     If,
     Kernel,
@@ -29,6 +30,8 @@ from gradkiln.loops.values import Value, all_of, index_value, literal, select, s
 T = TypeVar("T")
 
 CACHE_LINE = 64
+# The bytes that a GPU's thread can load at once, if they are aligned.
+WIDEST_ACCESS = 16
 _LARGEST_UNROLLED_FOLD = 16
 
 
@@ -39,6 +42,7 @@ class Builder:
         self._memos: list[dict[Hashable, Any]] = [{}]
         self._mask: Value | None = None
         self._rehearsing = False
+        self._local_top = 0
 
     # Memory
 
@@ -51,6 +55,19 @@ class Builder:
         buffer = Buffer(dtype, "scratch", byte_offset=self.kernel.scratch_bytes)
         self.kernel.scratch_bytes += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         return buffer
+
+    def local(self, dtype: DType, count: int) -> Buffer:
+        """Uninitialised memory that the threads of a task share."""
+        buffer = Buffer(dtype, "local", byte_offset=self._local_top)
+        self._local_top += ceil_div(count * dtype.itemsize, WIDEST_ACCESS) * WIDEST_ACCESS
+        self.kernel.local_bytes = max(self.kernel.local_bytes, self._local_top)
+        return buffer
+
+    def release_local(self) -> None:
+        """Once all threads are here, later local buffers take the place of the earlier ones."""
+        if self._local_top:
+            self.barrier()
+        self._local_top = 0
 
     def look_up(self, numbers: Sequence[int], which: Index) -> Index:
         """`numbers[which]`: arithmetic if they are evenly spaced, else a read of a constant table."""
@@ -127,7 +144,19 @@ class Builder:
         self.kernel.task = Atom("variable", 0, self.kernel.tasks - 1)
         return unravel(Index.of(self.kernel.task), counts)
 
-    def serial(self, start: IndexLike, stop: IndexLike, *, below: int | None = None) -> Iterator[Index]:
+    def threads(self, count: int) -> Index:
+        """Give each task this many threads, and give this thread's number."""
+        assert self.kernel.thread is None
+        self.kernel.threads, self.kernel.thread = count, Atom("variable", 0, count - 1)
+        return Index.of(self.kernel.thread)
+
+    def barrier(self, *, all_memory: bool = False) -> None:
+        """Every thread of the task must come here."""
+        self._block.append(Barrier(all_memory))
+
+    def serial(
+        self, start: IndexLike, stop: IndexLike, *, below: int | None = None, unroll: int = 0
+    ) -> Iterator[Index]:
         """A loop. `below` states a limit on `stop` that its range does not show."""
         start, stop = as_index(start), as_index(stop)
         high = (stop.high if below is None else min(stop.high, below)) - 1
@@ -137,7 +166,7 @@ class Builder:
             with self._inside(self._block):
                 yield start
             return
-        loop = Loop(Atom("variable", start.low, high), start, stop, [])
+        loop = Loop(Atom("variable", start.low, high), start, stop, [], unroll)
         self._block.append(loop)
         with self._inside(loop.body):
             yield Index.of(loop.variable)

@@ -218,3 +218,7 @@ def ravel(position: Sequence[IndexLike], shape: Sequence[int]) -> Index:
 
 def lanes_of(position: Iterable[Index]) -> int:
     return max((index.lanes for index in position), default=1)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -12,10 +12,13 @@ from gradkiln.loops.values import Value
 
 @dataclass(eq=False)
 class Buffer:
-    """Flat memory: an argument of the kernel, a part of its worker's scratch, or a constant table."""
+    """Flat memory: an argument of the kernel, a part of its worker's scratch, or a constant table.
+
+    On a GPU there is no scratch, but local memory, which the threads of a task share.
+    """
 
     dtype: DType
-    space: Literal["argument", "scratch", "table"]
+    space: Literal["argument", "scratch", "local", "table"]
     byte_offset: int = 0
     contents: tuple[int, ...] = ()
 
@@ -67,6 +70,8 @@ class Loop:
     start: Index
     stop: Index
     body: list[Statement]
+    # On a GPU: how many steps to write out together, or 0 to leave that to its compiler.
+    unroll: int = 0
 
 
 @dataclass
@@ -84,15 +89,28 @@ class Apart:
     body: list[Statement]
 
 
-Statement: TypeAlias = Load | Store | Prefetch | Read | Assign | Loop | If | Apart
+@dataclass
+class Barrier:
+    """Each thread of a task waits here for the others. It orders their use of local memory, or of `all_memory`."""
+
+    all_memory: bool
+
+
+Statement: TypeAlias = Load | Store | Prefetch | Read | Assign | Loop | If | Apart | Barrier
 
 
 @dataclass
 class Kernel:
-    """`body` runs once for each value of `task` below `tasks`, in any order and on any thread."""
+    """`body` runs once for each value of `task` below `tasks`, in any order and on any thread.
+
+    On a GPU a task is a work group, and `body` runs in it for each value of `thread` below `threads`.
+    """
 
     arguments: list[Buffer] = field(default_factory=list)
     body: list[Statement] = field(default_factory=list)
     task: Atom | None = None
     tasks: int = 1
     scratch_bytes: int = 0
+    thread: Atom | None = None
+    threads: int = 1
+    local_bytes: int = 0

@@ -171,6 +171,16 @@ def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
     return Value("shuffle", (a, b), a.dtype, len(picks), tuple(picks))
 
 
+def pick(value: Value, number: int) -> Value:
+    """One lane."""
+    return value if value.lanes == 1 else shuffle(value, value, [number])
+
+
+def gathered(scalars: Sequence[Value]) -> Value:
+    """A vector of these lanes. Only GPUs, which keep each lane in a register of its own, render it."""
+    return Value("gather", tuple(scalars), scalars[0].dtype, len(scalars))
+
+
 def spread(value: Value, lanes: int) -> Value:
     """`value` in each of `lanes` lanes, unless it is that wide already."""
     assert value.lanes in (1, lanes)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradkiln._dtypes import Array, float64, int64
 from gradkiln.graph.node import AlongAxis, Node
+from gradkiln.loops.values import Value
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import iota
 from gradkiln.ops.views import embed, flip, take_range
@@ -58,6 +59,11 @@ class Argsort(AlongAxis):
         else:
             order = np.argsort(x, axis, kind="stable")
         return order.take(np.arange(node.shape[axis]), axis)
+
+
+def sorts_before(a: Value, b: Value, descending: bool) -> Value:
+    low, high = (b, a) if descending else (a, b)
+    return (low < high) | (high.is_nan() & ~low.is_nan())
 
 
 def argsort(x: Node, axis: int, count: int, *, descending: bool) -> Node:

@@ -13,13 +13,13 @@ from functools import partial
 from gradkiln._dtypes import int32
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
-from gradkiln.kernels.cpu.boxes import ceil_div, even_length
+from gradkiln.kernels.cpu.boxes import even_length
 from gradkiln.kernels.cpu.packing import copy_turned
 from gradkiln.kernels.cpu.tile import Tile, TileShape
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.functions import exp
-from gradkiln.loops.index import ZERO, Index, ravel
+from gradkiln.loops.index import ZERO, Index, ceil_div, ravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value, literal, minimum, multiply_add, select
 from gradkiln.ops.attention import AttentionForward, AttentionKeyValueGradient, AttentionPass

@@ -7,10 +7,12 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from gradkiln._dtypes import DType
-from gradkiln.kernels.cpu.boxes import ceil_div, even_length
+from gradkiln.kernels.axes import Axis
+from gradkiln.kernels.cpu.boxes import even_length
 from gradkiln.kernels.cpu.processor import Processor
-from gradkiln.kernels.cpu.staging import Axis, Sliding
+from gradkiln.kernels.cpu.staging import Sliding
 from gradkiln.kernels.cpu.tile import TileShape
+from gradkiln.loops.index import ceil_div
 
 # Cycles to move one cache line.
 STAGE = 8  # from shared cache or memory into scratch

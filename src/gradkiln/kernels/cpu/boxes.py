@@ -8,11 +8,7 @@ from dataclasses import dataclass
 
 from gradkiln._dtypes import Shape
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, Position, unravel
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+from gradkiln.loops.index import Index, Position, ceil_div, unravel
 
 
 def even_length(size: int, limit: int, multiple: int = 1) -> int:

@@ -1,57 +1,35 @@
 """Convolution's three passes, in the form that the routines expect."""
 
-import math
 from collections.abc import Container
 from dataclasses import replace
 
 from gradkiln.graph.node import Node
+from gradkiln.kernels.axes import Axis
 from gradkiln.kernels.composed import by_group, from_groups, weight_from_groups, weights_by_group
 from gradkiln.kernels.cpu import winograd_blocking
 from gradkiln.kernels.cpu.blocking import Problem, block_depthwise, estimate_outer_sum, estimate_product
-from gradkiln.kernels.cpu.depthwise import MOST_TAPS, Depthwise, DepthwiseWeightGradient
+from gradkiln.kernels.cpu.depthwise import Depthwise, DepthwiseWeightGradient
 from gradkiln.kernels.cpu.processor import Processor
-from gradkiln.kernels.cpu.products import (
-    add_splits,
-    describing,
-    groups_inside,
-    outer_sum,
-    product,
-    splits_then_groups_inside,
-)
-from gradkiln.kernels.cpu.staging import Axis
 from gradkiln.kernels.cpu.winograd import WinogradOuterSum, WinogradProduct, transformed_weights
 from gradkiln.kernels.cpu.winograd_transforms import Scheme
-from gradkiln.ops.convolution import ConvolutionDataGradient, ConvolutionPass, ConvolutionWeightGradient
-from gradkiln.ops.views import copy, flip, permute, reshape
+from gradkiln.kernels.products import (
+    add_splits,
+    axes_of,
+    convolution_of,
+    describing,
+    groups_inside,
+    splits_then_groups_inside,
+)
+from gradkiln.ops.convolution import ConvolutionDataGradient, ConvolutionWeightGradient
+from gradkiln.ops.views import copy, flip, permute
 from gradkiln.ops.window import channels_last
 
 
-def _pass(node: Node) -> ConvolutionPass:
-    assert isinstance(node.op, ConvolutionPass)
-    return node.op
-
-
-def _axes(op: ConvolutionPass) -> tuple[Axis, ...]:
-    along = Axis.backward if isinstance(op, ConvolutionDataGradient) else Axis.forward
-    return (Axis.plain(op.batch), *map(along, op.windows))
-
-
 def _problem(processor: Processor, node: Node) -> Problem:
-    op = _pass(node)
+    op = convolution_of(node)
     channels = (op.in_channels // op.groups, op.out_channels // op.groups)
     depth, columns = channels[:: -1 if isinstance(op, ConvolutionDataGradient) else 1]
-    return Problem(op.groups, _axes(op), depth, columns, node.dtype, processor)
-
-
-def direct(processor: Processor, node: Node, steady: Container[Node]) -> Node:
-    op, (image, other) = _pass(node), node.inputs
-    source = by_group(image, op.groups)
-    if isinstance(op, ConvolutionWeightGradient):
-        return weight_from_groups(outer_sum(processor, node, source, by_group(other, op.groups), _axes(op)), node.shape)
-    weights = weights_by_group(other, op.groups, backward=isinstance(op, ConvolutionDataGradient))
-    weights = reshape(weights, (op.groups, 1, *weights.shape[1:]))  # the batch has a kernel of one tap
-    layout = groups_inside(len(source.shape))
-    return from_groups(product(processor, node, source, weights, _axes(op), other in steady, layout), node.shape)
+    return Problem(op.groups, axes_of(op), depth, columns, node.dtype, processor)
 
 
 def direct_cycles(processor: Processor, node: Node) -> float:
@@ -60,27 +38,24 @@ def direct_cycles(processor: Processor, node: Node) -> float:
     return (estimate_outer_sum(problem) if weight_gradient else estimate_product(problem, False))[0]
 
 
-def is_depthwise(node: Node) -> bool:
-    op = _pass(node)
-    return op.groups == op.in_channels == op.out_channels > 1 and math.prod(op.kernel) <= MOST_TAPS
-
-
 def depthwise(processor: Processor, node: Node, steady: Container[Node]) -> Node:
-    op, rank, (image, other) = _pass(node), len(node.shape), node.inputs
+    op, rank, (image, other) = convolution_of(node), len(node.shape), node.inputs
     weight_gradient, source = isinstance(op, ConvolutionWeightGradient), permute(image, channels_last(rank))
-    blocking = block_depthwise(Problem(1, _axes(op), op.groups, 1, node.dtype, processor), weight_gradient)
+    blocking = block_depthwise(Problem(1, axes_of(op), op.groups, 1, node.dtype, processor), weight_gradient)
     if weight_gradient:
         routine = DepthwiseWeightGradient(blocking=blocking, **describing(node))
         shape = (blocking.splits, 1, *op.kernel, op.groups)
         sums = add_splits(Node(routine, [source, permute(other, channels_last(rank))], shape, node.dtype))
         return permute(sums, (rank - 1, *range(rank - 1)))
-    operands, shape = [source, permute(other, (*range(1, rank), 0))], (*(axis.size for axis in _axes(op)), op.groups)
+    operands, shape = [source, permute(other, (*range(1, rank), 0))], (*(axis.size for axis in axes_of(op)), op.groups)
     result = Node(Depthwise(blocking=blocking, **describing(node)), operands, shape, node.dtype)
     return permute(result, (0, rank - 1, *range(1, rank - 1)))
 
 
 def suits_winograd(node: Node) -> bool:
-    return [(window.kernel, window.stride, window.dilation) for window in _pass(node).windows] == [(3, 1, 1)] * 2
+    return [(window.kernel, window.stride, window.dilation) for window in convolution_of(node).windows] == [
+        (3, 1, 1)
+    ] * 2
 
 
 def _tiled_problem(scheme: Scheme, processor: Processor, node: Node) -> Problem:
@@ -102,7 +77,7 @@ def winograd_cycles(scheme: Scheme, processor: Processor, node: Node) -> float:
 
 
 def winograd(scheme: Scheme, processor: Processor, node: Node, steady: Container[Node]) -> Node:
-    op, (image, other), problem = _pass(node), node.inputs, _tiled_problem(scheme, processor, node)
+    op, (image, other), problem = convolution_of(node), node.inputs, _tiled_problem(scheme, processor, node)
 
     def rows(image: Node) -> Node:
         # The transforms run along the channels, and an image is read once for each block of the other side's.

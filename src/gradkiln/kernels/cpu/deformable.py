@@ -1,85 +1,23 @@
-"""Deformable convolution in tiles: the matrix of all samples never exists.
-
-Sampling is a view, so the forward pass and the weight gradient are the usual routines, which stage it a box at a time.
-"""
+"""The data gradient of deformable convolution in tiles: the matrix of all samples never exists."""
 
 import math
-from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Container
 
-from gradkiln.graph.node import Node, Operator, Order, Reader
-from gradkiln.kernels.composed import by_group, from_groups, sum_along, weight_from_groups
+from gradkiln.graph.node import Node
+from gradkiln.kernels.composed import by_group, sum_along
 from gradkiln.kernels.cpu.deformable_scatter import ScatterSamples, block_scatter
 from gradkiln.kernels.cpu.packing import pack
 from gradkiln.kernels.cpu.processor import Processor
-from gradkiln.kernels.cpu.products import add_splits, describing, groups_inside, outer_sum, product
-from gradkiln.kernels.cpu.staging import Axis
-from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Position
-from gradkiln.loops.values import Value, multiply_add
-from gradkiln.ops.deformable import DeformableConvolution, DeformableDataGradient, DeformablePass, joined
-from gradkiln.ops.sampling import Samples
+from gradkiln.kernels.products import add_splits, describing
+from gradkiln.kernels.sampling import sample_tables
+from gradkiln.ops.deformable import DeformablePass, joined
 from gradkiln.ops.views import keep, permute, reshape, take_range
 from gradkiln.ops.window import channels_last
 
 
-@dataclass(frozen=True)
-class Sample(Operator):
-    """(groups, batch, height, width, taps and runs, channels of a run). A run lies within one group of either kind.
-
-    The operands are the pixels, the first pixel of each sample and its four weights, as in `Samples`.
-    """
-
-    corners: tuple[int, ...]
-
-    is_view = True
-
-    def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
-        (group, *position, tap_and_run, within), (pixels, first_pixels, *weights) = at, operands
-        (_, pixel_count, channels), (*_, fields, taps) = (x.shape for x in node.inputs[:2])
-        runs, width = node.shape[4] // taps, node.shape[5]
-        run = group * runs + tap_and_run % runs
-        sample = (*position, run // (channels // fields // width), tap_and_run // runs)
-        first = first_pixels(sample).as_index(0, pixel_count - 1 - self.corners[-1])
-        values = [pixels((position[0], first + corner, run * width + within)) for corner in self.corners]
-        total = values[0] * weights[0](sample)
-        for value, weight in zip(values[1:], weights[1:], strict=True):
-            total = multiply_add(value, weight(sample), total)
-        return total
-
-    def order(self, node: Node) -> Order | None:
-        return None
-
-
 def tiled(processor: Processor, node: Node, steady: Container[Node], *, sees_batch: bool = True) -> Node:
-    """Unless it `sees_batch`, the data gradient cuts each image into tasks as if it were the only one."""
-    op, (x, offset, _, other, *_) = node.op, node.inputs
-    assert isinstance(op, DeformablePass)
-    samples = op.samples(node.inputs)
-    (batch, *sizes, fields, taps), channels = samples.shape, x.shape[1]
-    # The tables lie as the offset does, so that making them takes whole vectors.
-    layout = None if offset.innermost == 1 else (0, 3, 4, 1, 2)
-    pixels = reshape(keep(samples.framed), samples.pixels.shape)
-    tables = [pixels, *(keep(table, layout) for table in (samples.first_pixels, *samples.weights))]
-    run = math.gcd(channels // op.groups, channels // fields)
-    if isinstance(op, DeformableDataGradient):
-        return _data_gradient(processor, node, samples, tables, run, sees_batch)
-
-    depth = taps * (channels // op.groups // run)
-    source = Node(Sample(samples.corners), tables, (op.groups, batch, *sizes, depth, run), x.dtype)
-    axes = (*map(Axis.plain, (batch, *sizes)), Axis(1, depth, depth, 1, (tuple((n, n) for n in range(depth)),)))
-    if isinstance(op, DeformableConvolution):
-        weights = reshape(op.weight_matrices(other), (op.groups, 1, 1, 1, depth, run, -1))
-        return from_groups(
-            product(processor, node, source, weights, axes, other in steady, groups_inside(6)), node.shape
-        )
-    upstream = reshape(by_group(other, op.groups), (op.groups, batch, *sizes, 1, -1))
-    return weight_from_groups(outer_sum(processor, node, source, upstream, axes), node.shape)
-
-
-def _data_gradient(
-    processor: Processor, node: Node, samples: Samples, tables: Sequence[Node], run: int, sees_batch: bool
-) -> Node:
+    """Unless it `sees_batch`, it cuts each image into tasks as if it were the only one."""
+    samples, tables, run = sample_tables(node)
     op, (x, _, _, weight, dy) = node.op, node.inputs
     assert isinstance(op, DeformablePass)
     (batch, *sizes, fields, taps), outputs = samples.shape, weight.shape[0] // op.groups

@@ -12,14 +12,15 @@ from functools import lru_cache, partial
 from gradkiln._dtypes import DType, Shape
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
+from gradkiln.kernels.axes import Axis
 from gradkiln.kernels.cpu.blocking import FETCH, LONGEST_CHAIN, PARTIAL, STAGE, Problem, elapsed, split_counts
-from gradkiln.kernels.cpu.boxes import Share, ceil_div, even_length
+from gradkiln.kernels.cpu.boxes import Share, even_length
 from gradkiln.kernels.cpu.processor import Processor
-from gradkiln.kernels.cpu.staging import Axis, Sliding, Staged
+from gradkiln.kernels.cpu.staging import Sliding, Staged
 from gradkiln.kernels.cpu.tile import Tile, TileShape
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, lane, ravel, unravel
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value, literal, multiply_add, shuffle, widen
 

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 from functools import reduce
 
 from gradkiln.graph.node import Node
-from gradkiln.kernels.cpu.boxes import Boxes, ceil_div
+from gradkiln.kernels.cpu.boxes import Boxes
 from gradkiln.kernels.cpu.outer_sum import SplitSum
 from gradkiln.kernels.cpu.product import SlidingResult
 from gradkiln.kernels.cpu.staging import Staged
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index
+from gradkiln.loops.index import ZERO, Index, ceil_div
 from gradkiln.loops.values import Value, literal, multiply_add
-
-# With more taps, unrolling would take too long to compile.
-MOST_TAPS = 128
 
 
 def _dot(pairs: list[tuple[Value, Value]]) -> Value:

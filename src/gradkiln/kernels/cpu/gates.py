@@ -12,13 +12,13 @@ from typing import NamedTuple
 from gradkiln._dtypes import DType, Shape, int64
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
-from gradkiln.kernels.cpu.boxes import ceil_div, even_length
+from gradkiln.kernels.cpu.boxes import even_length
 from gradkiln.kernels.cpu.loop_nest import Piece, sweep_columns
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.tile import Tile, TileShape
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, lane
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane
 from gradkiln.loops.values import Value, index_value, literal, minimum
 from gradkiln.ops.gates import Gate
 

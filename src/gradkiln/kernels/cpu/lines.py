@@ -7,13 +7,14 @@ from functools import partial
 from gradkiln._dtypes import float64, int64
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
-from gradkiln.kernels.cpu.boxes import Boxes, ceil_div, even_length
+from gradkiln.kernels.cpu.boxes import Boxes, even_length
 from gradkiln.kernels.fusion import FusedBody, offset_in
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div
 from gradkiln.loops.kernel import Buffer
-from gradkiln.loops.values import Value, index_value, literal, select
+from gradkiln.loops.values import index_value, literal, select
 from gradkiln.ops.indexing import redirect
+from gradkiln.ops.ordering import sorts_before
 from gradkiln.ops.reduction import Kind, Reduction
 
 _TASK_ELEMENTS = 16384
@@ -86,11 +87,6 @@ class MergeSort(Lines):
 
     descending: bool
 
-    def _before(self, a: Value, b: Value) -> Value:
-        """NaN counts as the largest."""
-        low, high = (b, a) if self.descending else (a, b)
-        return (low < high) | (high.is_nan() & ~low.is_nan())
-
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         (values,), x = body.readers(node), node.inputs[0]
         count, wanted = x.shape[self.axis], node.shape[self.axis]
@@ -127,7 +123,7 @@ class MergeSort(Lines):
                     ((pair * 2 + n) * room + used.as_index(0, room)).at_most(count + wanted - 1)
                     for n, used in enumerate((from_left, from_right))
                 )
-                right_first = self._before(k.load(source[0], right), k.load(source[0], left))
+                right_first = sorts_before(k.load(source[0], right), k.load(source[0], left), self.descending)
                 take_right = (from_left >= index_value(left_length)) | (
                     (from_right < index_value(right_length)) & right_first
                 )

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from gradkiln._dtypes import float32
-from gradkiln.graph.node import AxisMap, Node, Reader
+from gradkiln.graph.node import Node
 from gradkiln.kernels.cpu.boxes import Boxes, even_length
 from gradkiln.kernels.cpu.processor import Processor
-from gradkiln.kernels.fusion import FusedBody, Fusion, strides_along
+from gradkiln.kernels.domain import everywhere, identity_of, merged_axes, operator_of, passes_before, position_in
+from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, unravel
+from gradkiln.loops.index import ZERO, Index, Position
 from gradkiln.loops.values import Value, fold_lanes, index_value, literal, spread, widen
-from gradkiln.ops.reduction import Reduce
 
 # A task of fewer elements would spend much of its time being handed out.
 _SMALLEST_TASK = 8192
@@ -35,29 +35,6 @@ def keeps_rows_whole(fusion: Fusion, reduced: tuple[int, ...]) -> bool:
     return innermost in reduced and math.prod(fusion.shape[axis] for axis in reduced) <= _LONGEST_WHOLE_ROW
 
 
-def _merged_axes(fusion: Fusion) -> list[list[int]]:
-    """The domain's axes in loop order, with neighbours joined where every access treats them as one."""
-    accesses: list[tuple[Node, AxisMap | None]] = [*fusion.reads.items()]
-    accesses += [(member, fusion.members[member]) for member in fusion.outputs]
-    all_strides = [strides_along(x, axes) for x, axes in accesses if axes is not None]
-    regular = len(all_strides) == len(accesses) and not fusion.uses_position
-
-    def joins(outer: int, inner: int) -> bool:
-        adjacent = all(strides.get(outer, 0) == strides.get(inner, 0) * fusion.shape[inner] for strides in all_strides)
-        skipped = fusion.running is not None and fusion.running.axis in (outer, inner)
-        return regular and adjacent and not skipped and (outer in fusion.reduced) == (inner in fusion.reduced)
-
-    runs: list[list[int]] = []
-    for axis in fusion.order:
-        if fusion.shape[axis] == 1:
-            continue
-        if runs and joins(runs[-1][-1], axis):
-            runs[-1].append(axis)
-        else:
-            runs.append([axis])
-    return runs or [[]]
-
-
 @dataclass
 class Nest:
     """A fusion's domain as kept and reduced loops around one vectorised loop, each cut into blocks."""
@@ -71,7 +48,7 @@ class Nest:
 
     @staticmethod
     def plan(fusion: Fusion, lanes: int) -> "Nest":
-        *outer, inner = _merged_axes(fusion)
+        *outer, inner = merged_axes(fusion)
         kept = [run for run in outer if run[0] not in fusion.reduced]
         reduced = [run for run in outer if run[0] in fusion.reduced]
         reduces_columns = bool(inner) and inner[0] in fusion.reduced
@@ -97,11 +74,7 @@ class Nest:
         return self.reduced.count * (self.columns.count if self.reduces_columns else 1)
 
     def position(self, loops: Position) -> Position:
-        at = [ZERO] * len(self.fusion.shape)
-        for run, index in zip(self.runs, loops, strict=True):
-            for axis, part in zip(run, unravel(index, [self.fusion.shape[axis] for axis in run]), strict=True):
-                at[axis] = part
-        return tuple(at)
+        return position_in(self.fusion, self.runs, loops)
 
 
 def emit_loop_nest(k: Builder, body: FusedBody, processor: Processor) -> None:
@@ -146,54 +119,29 @@ class Piece:
         return self.position((*row, self.first + column))
 
 
-def _operator(reduction: Node) -> Reduce:
-    assert isinstance(reduction.op, Reduce)
-    return reduction.op
-
-
-def _identity(reduction: Node) -> float:
-    return _operator(reduction).identity(reduction.dtype)
-
-
 def sweep_columns(k: Builder, body: FusedBody, piece: Piece, lanes: int, slot: Index) -> None:
     """Compute every member over a piece. Reductions run down its columns, and end in the partial results `slot`."""
     reductions = body.fusion.reductions
     totals = {reduction: k.scratch(reduction.dtype, piece.width) for reduction in reductions}
     for reduction, total in totals.items():
         for column in k.vectors(piece.width, lanes):
-            k.store(total, column, literal(_identity(reduction), reduction.dtype))
+            k.store(total, column, literal(identity_of(reduction), reduction.dtype))
     for row in piece.rows():
         for column in k.vectors(piece.width, lanes):
             at = piece.at(row, column)
             values = {member: body.member(member, at) for member in body.fusion.members if member not in totals}
             for reduction, total in totals.items():
-                k.store(total, column, _operator(reduction).combine(k.load(total, column), body.term(reduction, at)))
+                k.store(total, column, operator_of(reduction).combine(k.load(total, column), body.term(reduction, at)))
             body.store_members(values, at)
     for reduction, total in totals.items():
         for column in k.vectors(piece.width, lanes):
             body.store_partial(reduction, slot, piece.at(piece.any_row, column), k.load(total, column))
 
 
-def _passes_before(fusion: Fusion) -> dict[Node, int]:
-    """For each member, how many passes over the row must end before it can be computed."""
-    reductions, known = set(fusion.reductions), dict.fromkeys(fusion.reads, 0)
-
-    def ready(node: Node) -> int:
-        if node not in known:
-            known[node] = 0 if node in fusion.folds else max(map(ready, node.inputs), default=0) + (node in reductions)
-        return known[node]
-
-    return {member: ready(member) for member in fusion.members}
-
-
-def _everywhere(value: Value) -> Reader:
-    return lambda at: value
-
-
 def sweep_rows(k: Builder, body: FusedBody, piece: Piece, lanes: int, slot: Index) -> None:
     """Reduce a whole piece to one value, in as many passes as its reductions depend on one another, as softmax's do."""
     fusion, anywhere = body.fusion, piece.at(piece.any_row, ZERO)
-    ready, reductions = _passes_before(fusion), fusion.reductions
+    ready, reductions = passes_before(fusion), fusion.reductions
     full = [member for member in fusion.members if fusion.covers_domain(member)]
     narrow = [member for member in fusion.members if member not in full]
     passes = max(ready[member] + (member in full) for member in fusion.members)
@@ -204,26 +152,26 @@ def sweep_rows(k: Builder, body: FusedBody, piece: Piece, lanes: int, slot: Inde
     kept = {x: k.scratch(x.dtype, piece.width) for x in full if ready[x] < passes - 1 and is_one_row}
 
     for done in range(passes):
-        totals = {r: k.register(literal(_identity(r), r.dtype, lanes)) for r in reductions if ready[r] == done + 1}
+        totals = {r: k.register(literal(identity_of(r), r.dtype, lanes)) for r in reductions if ready[r] == done + 1}
         for row in piece.rows():
             for column in k.vectors(piece.width, lanes):
                 at = piece.at(row, column)
                 for member, buffer in kept.items():
                     if ready[member] < done:
-                        body.given[member] = _everywhere(k.load(buffer, column))
+                        body.given[member] = everywhere(k.load(buffer, column))
                 values = {member: body.member(member, at) for member in full if ready[member] <= done}
                 for member, buffer in kept.items():
                     if ready[member] == done:
                         k.store(buffer, column, values[member])
                 for reduction, total in totals.items():
-                    term = widen(spread(body.term(reduction, at), column.lanes), lanes, _identity(reduction))
-                    k.assign(total, _operator(reduction).combine(k.read(total), term))
+                    term = widen(spread(body.term(reduction, at), column.lanes), lanes, identity_of(reduction))
+                    k.assign(total, operator_of(reduction).combine(k.read(total), term))
                 if done == passes - 1:  # an earlier pass must not overwrite what a later one reads
                     body.store_members(values, at)
         for member in narrow:
             if member in totals:
-                results[member] = fold_lanes(k.read(totals[member]), _operator(member).combine, _identity(member))
-                body.given[member] = _everywhere(results[member])
+                results[member] = fold_lanes(k.read(totals[member]), operator_of(member).combine, identity_of(member))
+                body.given[member] = everywhere(results[member])
             elif ready[member] <= done + 1:
                 results[member] = body.member(member, anywhere)
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from gradkiln.graph.node import Node
-from gradkiln.kernels.cpu.boxes import Boxes, Share, ceil_div
+from gradkiln.kernels.cpu.boxes import Boxes, Share
 from gradkiln.kernels.cpu.product import Blocked
 from gradkiln.kernels.cpu.staging import Staged
 from gradkiln.kernels.cpu.tile import Tile
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ravel
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, ravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, literal
 

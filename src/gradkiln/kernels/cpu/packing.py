@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
-from gradkiln.kernels.cpu.boxes import ceil_div, even_length
+from gradkiln.kernels.cpu.boxes import even_length
 from gradkiln.kernels.cpu.tile import TileShape
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, Position, ravel
+from gradkiln.loops.index import Index, Position, ceil_div, ravel
 from gradkiln.loops.values import Value, index_value, shuffle, spread, transpose, widen
 
 _TASK_ELEMENTS = 16384

@@ -8,14 +8,14 @@ from functools import partial
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
 from gradkiln.kernels.cpu.blocking import Blocking
-from gradkiln.kernels.cpu.boxes import Boxes, ceil_div
+from gradkiln.kernels.cpu.boxes import Boxes
 from gradkiln.kernels.cpu.loop_nest import Piece, sweep_columns
 from gradkiln.kernels.cpu.packing import pack_panel
 from gradkiln.kernels.cpu.staging import Staged
 from gradkiln.kernels.cpu.tile import Tile
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ravel, unravel
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, ravel, unravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value
 

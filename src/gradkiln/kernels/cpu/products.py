@@ -1,32 +1,27 @@
-"""Matrix products, and all else that can be viewed as one, in the form that the routines expect."""
+"""Matrix products, and all else that can be viewed as one, as the CPU's routines."""
 
 import math
 from collections.abc import Container
-from typing import Any
 
 from gradkiln.graph.node import Node, Order
-from gradkiln.kernels.composed import sum_along
+from gradkiln.kernels.axes import Axis
 from gradkiln.kernels.cpu.blocking import Problem, estimate_outer_sum, estimate_product
 from gradkiln.kernels.cpu.gates import GateProducts, block_gates
 from gradkiln.kernels.cpu.outer_sum import OuterSum
 from gradkiln.kernels.cpu.packing import pack
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.product import Product, ProductOfFirstRows, ProductOfFirstTerms
-from gradkiln.kernels.cpu.staging import Axis
+from gradkiln.kernels.products import (
+    add_splits,
+    describing,
+    ragged_count,
+    splits_then_groups_inside,
+    wants_columns_first,
+)
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.ragged import RaggedMatmul
 from gradkiln.ops.views import reshape, swap_axes
-
-
-def describing(node: Node) -> dict[str, Any]:
-    """For a routine that stands for this node."""
-    return {"label": node.op.name, "useful_flops": node.op.flops(node)}
-
-
-def groups_inside(rank: int) -> Order:
-    """For (groups, ..., channels), so that the channels of all groups lie side by side."""
-    return (*range(1, rank - 1), 0, rank - 1)
 
 
 def product(
@@ -41,7 +36,7 @@ def product(
     """(*groups, *axes, depth) with (*groups, *kernel, depth, columns)."""
     groups, (depth, columns) = source.shape[: -len(axes) - 1], weights.shape[-2:]
     _, blocking = estimate_product(Problem(math.prod(groups), axes, depth, columns, node.dtype, processor), steady)
-    counts, count = node.op.counts if isinstance(node.op, RaggedMatmul) else None, _ragged_count(node)
+    counts, count = node.op.counts if isinstance(node.op, RaggedMatmul) else None, ragged_count(node)
     if blocking.shared_pack:
         # Whole chunks of terms are multiplied, so the zeros that fill the last one are packed too.
         terms = [ew.add(count[0], blocking.depth)] if counts == "terms" else []
@@ -57,35 +52,12 @@ def outer_sum(processor: Processor, node: Node, source: Node, upstream: Node, ax
     _, blocking = estimate_outer_sum(Problem(groups, axes, depth, columns, node.dtype, processor))
     shape = (blocking.splits, groups, *(axis.kernel for axis in axes), depth, columns)
     routine = OuterSum(blocking=blocking, layout=splits_then_groups_inside(len(shape)), **describing(node))
-    return add_splits(Node(routine, [source, upstream, *_ragged_count(node)], shape, node.dtype))
-
-
-def splits_then_groups_inside(rank: int) -> Order:
-    return (0, *(axis + 1 for axis in groups_inside(rank - 1)))
-
-
-def add_splits(partials: Node) -> Node:
-    return reshape(sum_along(partials, [0]) if partials.shape[0] > 1 else partials, partials.shape[1:])
-
-
-def _ragged_count(node: Node) -> tuple[Node, ...]:
-    return node.inputs[2:] if isinstance(node.op, RaggedMatmul) else ()
-
-
-def tiled_matmul(processor: Processor, node: Node, steady: Container[Node]) -> Node:
-    a, b = node.inputs[:2]
-    swapped = _wants_columns_first(node)
-    if swapped:
-        a, b = swap_axes(b), swap_axes(a)
-    rows = a.shape[len(b.shape) - 2 : -1]
-    weights = reshape(b, (*b.shape[:-2], *(1 for _ in rows), *b.shape[-2:]))
-    result = product(processor, node, a, weights, tuple(map(Axis.plain, rows)), node.inputs[not swapped] in steady)
-    return swap_axes(result) if swapped else result
+    return add_splits(Node(routine, [source, upstream, *ragged_count(node)], shape, node.dtype))
 
 
 def split_matmul(processor: Processor, node: Node, steady: Container[Node]) -> Node:
     source, upstream = swap_axes(node.inputs[0]), node.inputs[1]
-    swapped = _wants_columns_first(node)
+    swapped = wants_columns_first(node)
     if swapped:
         source, upstream = upstream, source
     operands = [reshape(x, (1, *x.shape)) for x in (source, upstream)]
@@ -110,12 +82,3 @@ def is_deep(node: Node) -> bool:
     """Whether a product has the shape of a dense layer's weight gradient over a large batch."""
     a = node.inputs[0]
     return a.shape[-1] >= max(1024, 4 * max(node.shape)) and (a.innermost == 0 or a.shape[-1] > 16384)
-
-
-def _wants_columns_first(node: Node) -> bool:
-    """Whether the result is to lie transposed, so that the transposed product should be computed."""
-    return (
-        len(node.inputs[0].shape) == len(node.inputs[1].shape)
-        and node.innermost == len(node.shape) - 2
-        and node.shape[-1] > 1
-    )

@@ -15,6 +15,8 @@ from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.tile import TileShape
 from gradkiln.kernels.cpu.winograd_transforms import SCHEMES
 from gradkiln.kernels.fusion import FusedBody, Fusion
+from gradkiln.kernels.products import Products, describing, direct_convolution, is_depthwise, tiled_matmul
+from gradkiln.kernels.sampling import sampled_product
 from gradkiln.loops.builder import Builder
 from gradkiln.ops.attention import AttentionPass
 from gradkiln.ops.convolution import ConvolutionPass
@@ -31,16 +33,19 @@ _WINOGRAD_MARGIN = 1.15
 
 
 class CpuSchedules:
+    most_arguments = 1 << 30
+
     def __init__(self, processor: Processor) -> None:
         self._processor = processor
 
         def algorithm(name: str, lower: Callable[..., Node], *settings: Any) -> Algorithm:
             return Algorithm(name, partial(lower, processor), *settings)
 
-        self._tiled = algorithm("tiled", products.tiled_matmul)
+        forms = Products(partial(products.product, processor), partial(products.outer_sum, processor))
+        self._tiled = Algorithm("tiled", partial(tiled_matmul, forms))
         self._split = algorithm("split", products.split_matmul, products.can_split, _BY_SHAPE | _BY_BATCH)
-        self._depthwise = algorithm("depthwise", convolutions.depthwise, convolutions.is_depthwise, _BY_SHAPE)
-        self._direct = algorithm("direct", convolutions.direct)
+        self._depthwise = algorithm("depthwise", convolutions.depthwise, is_depthwise, _BY_SHAPE)
+        self._direct = Algorithm("direct", partial(direct_convolution, forms))
         self._winograds = {
             scheme: algorithm(
                 f"winograd{scheme.outputs}",
@@ -57,7 +62,7 @@ class CpuSchedules:
                 algorithm("tiled_by_image", partial(deformable.tiled, sees_batch=False)),
                 DEFORMABLE_MATMUL,
             ],
-            DeformablePass: [algorithm("tiled", deformable.tiled), DEFORMABLE_MATMUL],
+            DeformablePass: [Algorithm("tiled", partial(sampled_product, forms)), DEFORMABLE_MATMUL],
             Scatter | Cumsum | Argsort: [algorithm("ordered", _lines)],
             AttentionPass: [algorithm("streamed", _attention)],
         }
@@ -73,7 +78,7 @@ class CpuSchedules:
         return next((found for kind, found in self._fixed_sets.items() if isinstance(node.op, kind)), ())
 
     def _dense_convolutions(self, node: Node) -> list[Algorithm]:
-        if not convolutions.suits_winograd(node) or convolutions.is_depthwise(node):
+        if not convolutions.suits_winograd(node) or is_depthwise(node):
             return [self._direct, *self._winograds.values()]
         cycles = {self._direct: convolutions.direct_cycles(self._processor, node) / _WINOGRAD_MARGIN}
         for scheme, algorithm in self._winograds.items():
@@ -96,7 +101,7 @@ class CpuSchedules:
 
 
 def _routine(routine: type[Routine], node: Node, /, **settings: Any) -> Node:
-    op = routine(layout=node.order, **settings, **products.describing(node))
+    op = routine(layout=node.order, **settings, **describing(node))
     return Node(op, node.inputs, node.shape, node.dtype)
 
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from gradkiln._dtypes import DType
-from gradkiln.kernels.cpu.boxes import ceil_div
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, lane
+from gradkiln.loops.index import Index, ceil_div, lane
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, literal, multiply_add
 

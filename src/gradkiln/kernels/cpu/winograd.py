@@ -12,16 +12,17 @@ from functools import partial
 from gradkiln._dtypes import DType, Shape
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
-from gradkiln.kernels.cpu.boxes import Boxes, Share, ceil_div, even_length
+from gradkiln.kernels.axes import Axis
+from gradkiln.kernels.cpu.boxes import Boxes, Share, even_length
 from gradkiln.kernels.cpu.outer_sum import SplitSum
 from gradkiln.kernels.cpu.packing import pack_panel
 from gradkiln.kernels.cpu.product import SlidingResult
-from gradkiln.kernels.cpu.staging import Axis, Sliding, Staged
+from gradkiln.kernels.cpu.staging import Sliding, Staged
 from gradkiln.kernels.cpu.tile import Tile, TileShape
 from gradkiln.kernels.cpu.winograd_transforms import Scheme, Square, Transform
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import CACHE_LINE, Builder
-from gradkiln.loops.index import ZERO, Index, Position, ravel
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, ravel
 from gradkiln.loops.values import Value, index_value
 
 _TRANSFORMED_DEPTH = 32

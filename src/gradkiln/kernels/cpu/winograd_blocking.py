@@ -14,7 +14,8 @@ from gradkiln.kernels.cpu.blocking import (
     elapsed,
     split_counts,
 )
-from gradkiln.kernels.cpu.boxes import ceil_div, even_length
+from gradkiln.kernels.cpu.boxes import even_length
+from gradkiln.loops.index import ceil_div
 
 # Cycles for each vector that a transform writes or reads on the transformed side.
 _TRANSFORM = 6

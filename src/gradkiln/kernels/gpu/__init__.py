@@ -1,0 +1,1 @@
+"""Schedules for GPUs: a task is a work group, whose threads share local memory."""

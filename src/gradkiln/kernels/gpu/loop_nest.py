@@ -1,0 +1,169 @@
+"""Element-wise work and reductions. Neighbouring threads take neighbouring elements, so that loads coalesce."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradkiln.graph.node import Node
+from gradkiln.kernels.domain import everywhere, identity_of, merged_axes, operator_of, passes_before, position_in
+from gradkiln.kernels.fusion import FusedBody, Fusion
+from gradkiln.kernels.gpu.limits import Limits, power_above, vector_width
+from gradkiln.kernels.gpu.team import Team
+from gradkiln.loops.builder import Builder
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, unravel
+from gradkiln.loops.values import Value, fold_lanes, index_value, literal, spread, within
+
+# Threads that load together. Fewer side by side would leave parts of each memory transaction unused.
+_WARP = 32
+# A thread's share of a reduction: enough to be worth a thread, and few enough for a float32 sum not to drift.
+_FEWEST_STEPS, _MOST_STEPS = 4, 512
+_UNROLL = 4
+_MOST_PARTIALS = 1024
+
+
+def keeps_rows_whole(fusion: Fusion, reduced: tuple[int, ...], limits: Limits) -> bool:
+    """A second kernel costs about as much as 32 steps of a thread, unless there are rows enough for every unit."""
+    innermost = next(axis for axis in reversed(fusion.order) if fusion.shape[axis] != 1)
+    length = math.prod(fusion.shape[axis] for axis in reduced)
+    side_by_side = 1 if innermost in reduced else min(fusion.shape[innermost], _WARP)
+    steps, groups = length * side_by_side / limits.threads, math.prod(fusion.shape) // length // side_by_side
+    return steps <= (_MOST_STEPS if groups >= limits.units else 32)
+
+
+@dataclass
+class Nest:
+    """The domain as kept and reduced items. An item is a vector along the innermost axis."""
+
+    fusion: Fusion
+    kept_runs: list[list[int]]
+    reduced_runs: list[list[int]]
+    reduces_innermost: bool
+    lanes: int
+    threads: int = 1
+    # The threads that share one kept item, and the work groups that do.
+    team: int = 1
+    splits: int = 1
+
+    @staticmethod
+    def plan(fusion: Fusion, limits: Limits) -> Nest:
+        runs, size = merged_axes(fusion), math.prod(fusion.shape)
+        reduced = [run for run in runs if run and run[0] in fusion.reduced]
+        width = math.prod(fusion.shape[axis] for axis in runs[-1])
+        lanes = vector_width(width) if size >= limits.filling else 1
+        nest = Nest(fusion, [run for run in runs if run not in reduced], reduced, runs[-1] in reduced, lanes)
+
+        # A kernel that finishes reductions shares out their partial results, if it has no reductions of its own.
+        terms = nest.reduced if reduced else max((x.inputs[0].shape[0] for x in fusion.folds.values()), default=1)
+        side_by_side = 1 if nest.reduces_innermost else min(power_above(nest.kept), _WARP // lanes, limits.threads)
+        steps = _FEWEST_STEPS if nest.kept * terms >= limits.filling * _FEWEST_STEPS or not reduced else 1
+        nest.team = min(power_above(ceil_div(terms, steps)), limits.threads // side_by_side)
+        nest.threads = min(limits.threads, nest.team * power_above(nest.kept))
+        if reduced and not fusion.whole_rows:
+            wanted = min(ceil_div(limits.filling, nest.groups * nest.threads), _MOST_PARTIALS)
+            fewest, most = (ceil_div(terms, nest.team * steps) for steps in (_MOST_STEPS, 2 * _FEWEST_STEPS))
+            nest.splits = max(min(wanted, most), fewest)
+        return nest
+
+    def _sizes(self, runs: list[list[int]], innermost: bool) -> list[int]:
+        sizes = [math.prod(self.fusion.shape[axis] for axis in run) for run in runs]
+        return [*sizes[:-1], sizes[-1] // self.lanes] if innermost else sizes
+
+    @property
+    def kept(self) -> int:
+        return math.prod(self._sizes(self.kept_runs, not self.reduces_innermost))
+
+    @property
+    def reduced(self) -> int:
+        return math.prod(self._sizes(self.reduced_runs, self.reduces_innermost))
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.kept, self.threads // self.team)
+
+    def position(self, kept: Index, reduced: Index | None = None) -> Position:
+        """Without `reduced`, anywhere along the reduced axes, and in one lane if those are innermost."""
+        kept_loops = [*unravel(kept, self._sizes(self.kept_runs, not self.reduces_innermost))]
+        reduced_loops = [*unravel(reduced or ZERO, self._sizes(self.reduced_runs, self.reduces_innermost))]
+        if reduced is not None or not self.reduces_innermost:
+            loops = reduced_loops if self.reduces_innermost else kept_loops
+            loops[-1] = loops[-1] * self.lanes + lane(self.lanes)
+        return position_in(self.fusion, self.kept_runs + self.reduced_runs, (*kept_loops, *reduced_loops))
+
+
+def emit_loop_nest(k: Builder, body: FusedBody, limits: Limits) -> None:
+    nest = Nest.plan(body.fusion, limits)
+    split, group = k.parallel(nest.splits, nest.groups)
+    team = Team.of(k.threads(nest.threads), nest.threads, nest.team, together=nest.reduces_innermost)
+    number = group * team.count + team.number
+    # Threads past the end must still meet the others at each barrier.
+    item, exists = number.at_most(nest.kept - 1), within(number, nest.kept)
+    if nest.reduced_runs:
+        _reduce(k, body, nest, team, item, exists, split)
+        return
+    at = nest.position(item)
+    if team.size > 1:
+        _fold_partials(k, body, team, at, nest.lanes)
+    with k.when(exists & team.leads if team.size > 1 else exists):
+        body.store_members({member: body.member(member, at) for member in body.fusion.members}, at)
+
+
+def _shared_out(k: Builder, team: Team, count: int, split: Index = ZERO, splits: int = 1) -> Iterator[Index]:
+    """This thread's share of `count` terms."""
+    stride, first = team.size * splits, split * team.size + team.member
+    for step in k.serial(0, count // stride, unroll=_UNROLL):
+        yield step * stride + first
+    if count % stride:
+        with k.when(index_value(first) < count % stride):
+            yield first.at_most(count % stride - 1) + count // stride * stride
+
+
+def _fold_partials(k: Builder, body: FusedBody, team: Team, at: Position, lanes: int) -> None:
+    for reduction, fold in body.fusion.folds.items():
+        (partials,), combine = fold.inputs, operator_of(reduction).combine
+        total = k.register(literal(identity_of(reduction), reduction.dtype, lanes))
+        for slot in _shared_out(k, team, partials.shape[0]):
+            k.assign(total, combine(k.read(total), body.value(partials, (slot, *body.position(reduction, at)))))
+        body.given[reduction] = everywhere(team.combined(k, k.read(total), combine))
+
+
+def _reduce(k: Builder, body: FusedBody, nest: Nest, team: Team, item: Index, exists: Value, split: Index) -> None:
+    """In as many passes as the reductions depend on one another, as softmax's do."""
+    fusion, anywhere = body.fusion, nest.position(item)
+    ready, reductions = passes_before(fusion), fusion.reductions
+    full = [member for member in fusion.members if fusion.covers_domain(member)]
+    narrow = [member for member in fusion.members if member not in full]
+    passes = max(ready[member] + (member in full) for member in fusion.members)
+    results: dict[Node, Value] = {}
+
+    for done in range(passes):
+        totals = {
+            r: k.register(literal(identity_of(r), r.dtype, nest.lanes)) for r in reductions if ready[r] == done + 1
+        }
+        with k.when(exists):
+            for term in _shared_out(k, team, nest.reduced, split, nest.splits):
+                at = nest.position(item, term)
+                # An earlier pass must not overwrite what a later one reads.
+                values = {member: body.member(member, at) for member in full if done == passes - 1}
+                for reduction, total in totals.items():
+                    value = spread(body.term(reduction, at), nest.lanes)
+                    k.assign(total, operator_of(reduction).combine(k.read(total), value))
+                body.store_members(values, at)
+        for member in narrow:
+            if member in totals:
+                own, combine = k.read(totals[member]), operator_of(member).combine
+                own = fold_lanes(own, combine, identity_of(member)) if nest.reduces_innermost else own
+                results[member] = team.combined(k, own, combine)
+                body.given[member] = everywhere(results[member])
+            elif ready[member] <= done + 1:
+                results[member] = body.member(member, anywhere)
+
+    if team.size > 1 and any(member in fusion.outputs and member not in reductions for member in narrow):
+        k.barrier(all_memory=True)  # it may overwrite state that the others of the team still read
+    with k.when(exists & team.leads):
+        if fusion.whole_rows:
+            body.store_members(results, anywhere)
+        else:
+            for reduction in reductions:
+                body.store_partial(reduction, split, anywhere, results[reduction])

@@ -1,0 +1,55 @@
+"""Threads of a work group that share a reduction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+from gradkiln.loops.builder import Builder
+from gradkiln.loops.index import Index, IndexLike, lane
+from gradkiln.loops.values import Value, index_value
+
+# Each round combines this many values in one thread, which takes fewer barriers than halving does.
+_RADIX = 8
+
+
+@dataclass(frozen=True)
+class Team:
+    """This thread is `member` of `size`, a power of two, in team `number` of `count`."""
+
+    member: Index
+    size: int
+    number: Index
+    count: int
+    # Whether a team's threads are neighbours. If not, neighbours belong to neighbouring teams.
+    together: bool
+
+    @staticmethod
+    def of(thread: Index, threads: int, size: int, *, together: bool) -> "Team":
+        count = threads // size
+        member, number = (thread % size, thread // size) if together else (thread // count, thread % count)
+        return Team(member, size, number, count, together)
+
+    @property
+    def leads(self) -> Value:
+        return index_value(self.member).equals(0)
+
+    def combined(self, k: Builder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Of all members, for each of them, in an order that never changes. All threads of the group must call it."""
+        if self.size == 1:
+            return value
+        k.release_local()
+        shared, left = k.local(value.dtype, self.size * self.count * value.lanes), self.size
+
+        def slot(member: IndexLike) -> Index:
+            thread = self.number * self.size + member if self.together else self.number + member * self.count
+            return thread * value.lanes + lane(value.lanes)
+
+        k.store(shared, slot(self.member), value)
+        k.barrier()
+        while left > _RADIX:
+            left //= _RADIX
+            with k.when(index_value(self.member) < left):
+                parts = (k.load(shared, slot(self.member + part * left)) for part in range(_RADIX))
+                k.store(shared, slot(self.member), reduce(combine, parts))
+            k.barrier()
+        return reduce(combine, (k.load(shared, slot(member)) for member in range(left)))

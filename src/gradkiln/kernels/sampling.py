@@ -1,0 +1,73 @@
+"""Deformable convolution without the matrix of all samples.
+
+Sampling is a view, so the forward pass and the weight gradient are the usual routines, which stage it a tile at a time.
+"""
+
+import math
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from gradkiln.graph.node import Node, Operator, Order, Reader
+from gradkiln.kernels.axes import Axis
+from gradkiln.kernels.composed import by_group, from_groups, weight_from_groups
+from gradkiln.kernels.products import Products, groups_inside
+from gradkiln.loops.builder import Builder
+from gradkiln.loops.index import Position
+from gradkiln.loops.values import Value, multiply_add
+from gradkiln.ops.deformable import DeformableConvolution, DeformablePass
+from gradkiln.ops.sampling import Samples
+from gradkiln.ops.views import keep, reshape
+
+
+@dataclass(frozen=True)
+class Sample(Operator):
+    """(groups, batch, height, width, taps and runs, channels of a run). A run lies within one group of either kind.
+
+    The operands are the pixels, the first pixel of each sample and its four weights, as in `Samples`.
+    """
+
+    corners: tuple[int, ...]
+
+    is_view = True
+
+    def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
+        (group, *position, tap_and_run, within), (pixels, first_pixels, *weights) = at, operands
+        (_, pixel_count, channels), (*_, fields, taps) = (x.shape for x in node.inputs[:2])
+        runs, width = node.shape[4] // taps, node.shape[5]
+        run = group * runs + tap_and_run % runs
+        sample = (*position, run // (channels // fields // width), tap_and_run // runs)
+        first = first_pixels(sample).as_index(0, pixel_count - 1 - self.corners[-1])
+        values = [pixels((position[0], first + corner, run * width + within)) for corner in self.corners]
+        total = values[0] * weights[0](sample)
+        for value, weight in zip(values[1:], weights[1:], strict=True):
+            total = multiply_add(value, weight(sample), total)
+        return total
+
+    def order(self, node: Node) -> Order | None:
+        return None
+
+
+def sample_tables(node: Node) -> tuple[Samples, list[Node], int]:
+    """With the operands of `Sample`, and the channels of a run."""
+    op, (x, offset, *_) = node.op, node.inputs
+    assert isinstance(op, DeformablePass)
+    samples = op.samples(node.inputs)
+    # The tables lie as the offset does, so that making them takes whole vectors.
+    layout = None if offset.innermost == 1 else (0, 3, 4, 1, 2)
+    pixels = reshape(keep(samples.framed), samples.pixels.shape)
+    tables = [pixels, *(keep(table, layout) for table in (samples.first_pixels, *samples.weights))]
+    return samples, tables, math.gcd(x.shape[1] // op.groups, x.shape[1] // samples.shape[3])
+
+
+def sampled_product(products: Products, node: Node, steady: Container[Node]) -> Node:
+    op, (x, _, _, other), (samples, tables, run) = node.op, node.inputs, sample_tables(node)
+    assert isinstance(op, DeformablePass)
+    batch, *sizes, _, taps = samples.shape
+    depth = taps * (x.shape[1] // op.groups // run)
+    source = Node(Sample(samples.corners), tables, (op.groups, batch, *sizes, depth, run), x.dtype)
+    axes = (*map(Axis.plain, (batch, *sizes)), Axis(1, depth, depth, 1, (tuple((n, n) for n in range(depth)),)))
+    if isinstance(op, DeformableConvolution):
+        weights = reshape(op.weight_matrices(other), (op.groups, 1, 1, 1, depth, run, -1))
+        return from_groups(products.product(node, source, weights, axes, other in steady, groups_inside(6)), node.shape)
+    upstream = reshape(by_group(other, op.groups), (op.groups, batch, *sizes, 1, -1))
+    return weight_from_groups(products.outer_sum(node, source, upstream, axes), node.shape)
