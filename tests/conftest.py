@@ -8,6 +8,8 @@ if "GRADKILN_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="gradkiln-tests-")
     os.environ["GRADKILN_CACHE"] = _cache.name
 os.environ.setdefault("GRADKILN_DEBUG", "poison")
+os.environ.setdefault("POCL_DEVICES", "pthread pthread")
+os.environ.setdefault("POCL_CACHE_DIR", os.path.join(os.environ["GRADKILN_CACHE"], "pocl"))
 
 
 @pytest.fixture(autouse=True)

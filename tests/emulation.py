@@ -16,7 +16,7 @@ from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.render import ENTRY
 from gradkiln.backends.cpu.target import Target
 from gradkiln.kernels.cpu.processor import NEON
-from gradkiln.runtime.program import Program
+from gradkiln.runtime.cpu_runner import CpuRunner
 
 ARM = Target("aarch64-unknown-linux-gnu", "generic", "+neon", NEON)
 QEMU = shutil.which("qemu-aarch64-static") or shutil.which("qemu-aarch64")
@@ -50,8 +50,8 @@ class EmulatedArm(CpuBackend):
         super().__init__(ARM, 0, 1)
         self._folder, self._numbers, self._programs = folder, {}, []
         (folder / "run.o").write_bytes(self._object(runner.runner_source("aarch64"), "run"))
-        load = Program._load
-        monkeypatch.setattr(Program, "_load", lambda program: self._programs.append(program) or load(program))
+        link = CpuRunner._link
+        monkeypatch.setattr(CpuRunner, "_link", lambda program: self._programs.append(program) or link(program))
 
     @staticmethod
     def _object(source, name):

@@ -7,6 +7,7 @@ import textwrap
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 import gradkiln as gk
@@ -153,3 +154,13 @@ def run_python(code, **environment):
     done = subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def gpu(number=0):
+    """What the GPU tests run on: the device that `TEST_DEVICE` names, or else PoCL. Skips the test without one."""
+    if (name := os.environ.get("TEST_DEVICE")) and not number:
+        return gk.Device(name)
+    try:
+        return gk.devices(kind="software")[number]
+    except (gk.Error, IndexError):
+        pytest.skip("PoCL is not installed")

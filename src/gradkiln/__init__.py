@@ -26,7 +26,7 @@ from gradkiln._version import VERSION as __version__  # noqa: F401
 from gradkiln.execution.definition import Spec
 from gradkiln.execution.executor import Executor
 from gradkiln.execution.graph import Graph, trace
-from gradkiln.runtime.device import Device, Device as device
+from gradkiln.runtime.device import Device, Device as device, devices
 from gradkiln.tensors.compiled import compile
 from gradkiln.tensors.creation import (
     arange,
@@ -251,6 +251,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "device",
+    "devices",
     "diag",
     "div",
     "divide_no_nan",

@@ -79,6 +79,10 @@ class OutOfMemoryError(Error, MemoryError):
     """A plan needs more memory than there is."""
 
 
+class DeviceError(Error, RuntimeError):
+    """A device or its driver is missing, or has failed."""
+
+
 class MissingPackageError(Error, ImportError):
     """An optional package is not installed."""
 

@@ -33,6 +33,7 @@ from gradkiln.ops.views import Copy
 class Launch:
     source: str
     tasks: int
+    threads: int
     scratch_bytes: int
     arguments: list[Node]
     # The bytes into some arguments at which they are passed.
@@ -192,20 +193,23 @@ def _commands(
 ) -> list[Launch | Jump]:
     commands: list[Launch | Jump] = []
     repeats, writer = 1, Writer(overwrites, backend)
+    gates: list[list[Node]] = []
     for item, stage in ordered:
         if isinstance(item, Fusion):
-            commands.append(_launch(item, stage, repeats, writer))
+            commands.append(_launch(item, stage, repeats, writer, gates))
             continue
         assert item.loop.anchor is not None
         arguments = list(item.loop.anchor.inputs[:2])
         step = step_operator(arguments[0])
         commands.append(Jump(item.ends, step.reverse, arguments, stage))
         repeats = repeats // step.count if item.ends else repeats * step.count
+        if backend.unrolls_loops and arguments[0].inputs:  # a ragged loop, whose length is data
+            gates = gates[:-1] if item.ends else [*gates, arguments]
     return commands
 
 
-def _launch(fusion: Fusion, stage: int, repeats: int, writer: Writer) -> Launch:
-    code, arguments, shifts = writer.code(fusion)
+def _launch(fusion: Fusion, stage: int, repeats: int, writer: Writer, gates: Sequence[Sequence[Node]]) -> Launch:
+    code, arguments, shifts = writer.code(fusion, gates)
     names = dict.fromkeys(filter(None, map(shown_name, fusion.members)))
     reads = [leaf for leaf in fusion.reads if not isinstance(leaf.op, Tape)]
     # A loop reads one step of a large operand each time, and all of a small one.
@@ -213,6 +217,7 @@ def _launch(fusion: Fusion, stage: int, repeats: int, writer: Writer) -> Launch:
     return Launch(
         source=code.source,
         tasks=code.tasks,
+        threads=code.threads,
         scratch_bytes=code.scratch_bytes,
         arguments=arguments,
         shifts=shifts,

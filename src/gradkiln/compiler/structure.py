@@ -24,7 +24,7 @@ class Structure:
     slices: dict[Node, Operator]
 
 
-def structure_of(fusion: Fusion, overwrites: Mapping[Node, Node]) -> Structure:
+def structure_of(fusion: Fusion, overwrites: Mapping[Node, Node], alignment: int) -> Structure:
     numbers: dict[Node, int] = {}
     nodes: list[Node] = []
     uses = Counter[Node]()
@@ -55,8 +55,9 @@ def structure_of(fusion: Fusion, overwrites: Mapping[Node, Node]) -> Structure:
     for node, op in ops.items():
         if isinstance(op, Slice) and (x := node.inputs[0]) in fusion.reads and not isinstance(x.op, Slot):
             owner = owners[numbers[x]]
-            if uses[x] == sharers[owner] == 1:
-                shifts[owner] = sum(map(operator.mul, op.starts, dense_strides(x.shape, x.layout))) * x.dtype.itemsize
+            shift = sum(map(operator.mul, op.starts, dense_strides(x.shape, x.layout))) * x.dtype.itemsize
+            if uses[x] == sharers[owner] == 1 and shift % alignment == 0:
+                shifts[owner] = shift
                 slices[node] = replace(op, starts=(0,) * len(op.starts))
     places = {owner: place for place, owner in enumerate(sharers)}
     key = head, tuple(described), tuple((ops | slices).values()), tuple(places[owner] for owner in owners)

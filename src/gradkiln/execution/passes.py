@@ -58,8 +58,8 @@ class Passes:
                 stack.enter_context(program.bound(heads))
                 found = program.run(phase=1)
                 for check, failed, culprit in zip(checks, found[::2], found[1::2], strict=True):
-                    if failed:
-                        raise check.complain(int(culprit))
+                    if failed.array:
+                        raise check.complain(int(culprit.array))
 
     def plan(self, arguments: int, buffers: int, gradients: int) -> Plan:
         plans = [program.plan() for program in self._programs]

@@ -70,6 +70,8 @@ class Algorithm:
 class Schedules(Protocol):
     # How many arrays one kernel can be given.
     most_arguments: int
+    # Each of them must begin on a multiple of so many bytes.
+    alignment: int
 
     def algorithms(self, node: Node) -> Sequence[Algorithm]:
         """The node's algorithm set, in the order of their estimated speed on this node; empty if it needs none."""

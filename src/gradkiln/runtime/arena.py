@@ -1,11 +1,16 @@
 """The block of memory that programs take turns in."""
 
+import itertools
+import operator
 import os
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Protocol
 
 from gradkiln._dtypes import Array
+from gradkiln.backends.gpu.backend import GpuBackend
+from gradkiln.backends.gpu.memory import Allocation
 from gradkiln.runtime.storage import allocate
 
 
@@ -18,6 +23,7 @@ class Arena:
 
     def __init__(self) -> None:
         self.memory = allocate(0)
+        self._on_gpus: dict[GpuBackend, list[Allocation]] = {}
         self.lock = threading.RLock()
         self.user: object = None
         self._tenants = weakref.WeakSet[Tenant]()
@@ -25,11 +31,26 @@ class Arena:
 
     def reserve(self, nbytes: int, tenant: Tenant) -> Array:
         if nbytes > self.memory.size:
-            for other in self._tenants:
-                other.unlink()
-            self.user, self.memory = None, allocate(nbytes)
+            self._evict()
+            self.memory = allocate(nbytes)
         self._tenants.add(tenant)
         return self.memory
+
+    def reserve_on(self, gpu: GpuBackend, sizes: Sequence[int], tenant: Tenant) -> list[Allocation]:
+        """A GPU may limit the size of one allocation, so its arena comes in pieces."""
+        pieces = self._on_gpus.setdefault(gpu, [])
+        held = [piece.nbytes for piece in pieces]
+        if len(sizes) > len(held) or any(map(operator.gt, sizes, held)):
+            self._evict()
+            pieces.clear()
+            pieces += [gpu.allocate(max(pair)) for pair in itertools.zip_longest(sizes, held, fillvalue=0)]
+        self._tenants.add(tenant)
+        return pieces
+
+    def _evict(self) -> None:
+        for tenant in self._tenants:
+            tenant.unlink()
+        self.user = None
 
 
 _arenas = weakref.WeakSet[Arena]()

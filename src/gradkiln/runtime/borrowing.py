@@ -6,6 +6,7 @@ from functools import lru_cache
 from gradkiln import _debug
 from gradkiln._dtypes import Array, DType, Shape
 from gradkiln._errors import ArgumentError, OutOfMemoryError
+from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.limits import usable_memory
 from gradkiln.compiler.choose import Chooser
 from gradkiln.compiler.pipeline import compile_graph
@@ -46,6 +47,7 @@ class BorrowingProgram:
     """`graph` has one phase and no checks. Its operands and the targets of its writes are `arrays`, all `borrowed`."""
 
     def __init__(self, graph: Graph, arrays: Sequence[Node], device: Device, chooser: Chooser | None = None) -> None:
+        assert isinstance(device._backend, CpuBackend)
         self._backend, self._arrays = device._backend, list(arrays)
         self._schedule = schedule = compile_graph(graph, self._backend, chooser)
         self._block = _blocks.get(device.name) or _blocks.setdefault(device.name, Arena())

@@ -1,63 +1,163 @@
 """Devices."""
 
+import contextlib
+import importlib
 import os
 import re
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Any
 
-from gradkiln._errors import ArgumentError
-from gradkiln.backends.backend import Backend
+from gradkiln._errors import ArgumentError, DeviceError, MissingPackageError
 from gradkiln.backends.cpu import target
 from gradkiln.backends.cpu.backend import CpuBackend
-from gradkiln.backends.cpu.limits import usable_cores
+from gradkiln.backends.cpu.limits import usable_cores, usable_memory
+from gradkiln.backends.gpu.backend import GpuBackend
+from gradkiln.backends.gpu.found import Found
 
 _MOST_THREADS = 1024
+# CUDA comes first because it is the quicker way to an NVIDIA card.
+_GPU_TYPES = ("cuda", "opencl")
+_KINDS = ("cpu", "gpu", "software")
 
 
 class Device:
-    """Where programs run: `"cpu"`, a further logical CPU such as `"cpu:1"`, or `"auto"` for the best there is.
+    """Where programs run: `"cpu"`, a further logical CPU such as `"cpu:1"`, `"opencl:0"` or `"cuda:0"`.
 
-    `threads` defaults to `GRADKILN_THREADS`, or else to the cores that affinity and the cgroup quota allow. Results
-    do not depend on it.
+    `"gpu"` is the best GPU, `"gpu:1"` the next, and `"auto"` the best GPU or else the CPU. `threads` is for a CPU. It
+    defaults to `GRADKILN_THREADS`, or else to the cores that affinity and the cgroup quota allow. Results do not
+    depend on it.
     """
 
     def __init__(self, name: str, threads: int | None = None) -> None:
-        match = re.fullmatch(r"auto|cpu(?::(\d+))?", name) if isinstance(name, str) else None
+        match = re.fullmatch(r"auto|(cpu|gpu|opencl|cuda)(?::([0-9]{1,9}))?", name) if isinstance(name, str) else None
         if match is None:
-            raise ArgumentError(f'there is no device {name!r}. This version runs on "cpu" only.')
+            raise ArgumentError(f'there is no device {name!r}. Names are like "cpu", "cuda:0", "opencl:0" and "auto".')
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MOST_THREADS):
             raise ArgumentError(f"threads must be a whole number from 1 to {_MOST_THREADS}, but is {threads!r}.")
-        self._number, self._threads = int(match[1] or 0), threads
+        if threads is not None and match[1] not in (None, "cpu"):
+            raise ArgumentError(f"threads is for a CPU, and means nothing to {name}.")
+        self._type, self._number = _resolve(match[1] or "auto", int(match[2] or 0))
+        self._found = None if self._type == "cpu" else _find(self._type)[self._number]
+        self._threads = threads
 
     @property
     def name(self) -> str:
-        return f"cpu:{self._number}" if self._number else "cpu"
+        """What `Device` takes to give this one again."""
+        return f"{self._type}:{self._number}" if self._number or self._found else "cpu"
 
     @property
     def type(self) -> str:
-        """The kind of device, as in PyTorch."""
-        return "cpu"
+        """How it is programmed: "cpu", "opencl" or "cuda"."""
+        return self._type
 
     @property
-    def threads(self) -> int:
-        if self._threads is None:
-            self._threads = _default_threads()
-        return self._threads
+    def kind(self) -> str:
+        """What it is: "cpu", "gpu", or "software" for an OpenCL device that is no GPU."""
+        return self._found.description.kind if self._found else "cpu"
+
+    @property
+    def model(self) -> str:
+        """What its maker calls it."""
+        return self._found.description.model if self._found else target.host().cpu
+
+    @property
+    def low_power(self) -> bool:
+        """Whether it is a GPU that is built into the processor."""
+        return self._found is not None and self._found.description.low_power
+
+    @property
+    def memory(self) -> int:
+        """The bytes that programs on it may use."""
+        return self._found.description.memory_bytes if self._found else usable_memory()
+
+    @property
+    def threads(self) -> int | None:
+        """Of a CPU."""
+        return None if self._found else self._threads or _default_threads()
 
     @cached_property
-    def _backend(self) -> Backend:
-        return CpuBackend(target.host(), self._number, self.threads)
+    def _backend(self) -> CpuBackend | GpuBackend:
+        if self._found:
+            return self._found.backend
+        self._threads = self._threads or _default_threads()
+        return CpuBackend(target.host(), self._number, self._threads)
 
     def __eq__(self, other: object) -> bool:
-        return other.name == self.name if isinstance(other, Device) else other in (self.name, f"cpu:{self._number}")
+        if isinstance(other, Device):
+            return other.name == self.name
+        return other in (f"{self._type}:{self._number}", *(() if self._number else (self._type,)))
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Device, (self.name, None if self._found else self._threads)
 
     def __str__(self) -> str:
         return self.name
 
     def __repr__(self) -> str:
-        return f"Device({self.name!r}, threads={self.threads})"
+        return f"Device({self.name!r})" if self._found else f"Device({self.name!r}, threads={self.threads})"
+
+
+def devices(
+    *, kind: str | None = None, low_power: bool | None = None, where: Callable[[Device], bool] | None = None
+) -> list[Device]:
+    """The CPU and every device that an installed driver offers, or those that pass the filters. Raises if none does.
+
+    `kind="gpu"` gives each GPU once, the best first: a card that CUDA offers is not listed again under OpenCL.
+    """
+    if kind is not None and kind not in _KINDS:
+        raise ArgumentError(f"kind must be one of {', '.join(map(repr, _KINDS))}, but is {kind!r}.")
+    names = _gpus() if kind == "gpu" else [("cpu", 0), *((type, n) for type, n, _ in _offered() if kind != "cpu")]
+    found = [Device(f"{type}:{number}") for type, number in names]
+    found = [
+        x for x in found if kind in (None, x.kind) and low_power in (None, x.low_power) and (not where or where(x))
+    ]
+    if not found:
+        raise DeviceError("\n".join(["no device passes these filters.", *survey()]))
+    return found
+
+
+def _find(type: str) -> list[Found]:
+    """Imports the driver's package only now, since that is slow."""
+    return importlib.import_module(f"gradkiln.backends.{type}.discovery").find()
+
+
+def _offered() -> Iterator[tuple[str, int, Found]]:
+    for type in _GPU_TYPES:
+        with contextlib.suppress(DeviceError, MissingPackageError):
+            yield from ((type, number, found) for number, found in enumerate(_find(type)))
+
+
+def _gpus() -> list[tuple[str, int]]:
+    real = [(type, number, found.description) for type, number, found in _offered() if found.description.kind == "gpu"]
+    by_cuda = {description.model for type, _, description in real if type == "cuda"}
+    real.sort(key=lambda entry: entry[2].low_power)
+    return [(type, number) for type, number, description in real if type == "cuda" or description.model not in by_cuda]
+
+
+def survey() -> list[str]:
+    """For each driver, what it offers, or else what to install."""
+    lines = []
+    for type in _GPU_TYPES:
+        try:
+            described = enumerate(found.description for found in _find(type))
+            lines += [f"{type}:{number} is {x.model} ({x.kind})." for number, x in described]
+        except (DeviceError, MissingPackageError) as error:
+            lines.append(f"{type}: " + error.args[0].replace("\n", " "))
+    return lines
+
+
+def _resolve(type: str, number: int) -> tuple[str, int]:
+    if type == "auto":
+        return next(iter(_gpus()), ("cpu", 0))
+    if type == "gpu" and number < len(gpus := _gpus()):
+        return gpus[number]
+    if type == "cpu" or (type != "gpu" and number < len(_find(type))):
+        return type, number
+    raise DeviceError("\n".join([f"this machine has no {type}:{number}.", *survey()]))
 
 
 def _default_threads() -> int:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gradkiln._dtypes import Array
-from gradkiln.backends.backend import Backend, Command
+from gradkiln.backends.cpu.backend import CpuBackend
+from gradkiln.backends.cpu.commands import Command
 from gradkiln.compiler.pipeline import Block, Launch, Schedule
 from gradkiln.compiler.stages import CHECKS, FIRST_PHASE
 from gradkiln.graph.node import Node
@@ -32,7 +33,7 @@ class _Row:
 class CommandTable:
     """`ranges` gives the address and number of each stage's commands. The checks count as part of the first phase."""
 
-    def __init__(self, schedule: Schedule, backend: Backend) -> None:
+    def __init__(self, schedule: Schedule, backend: CpuBackend) -> None:
         kernels = iter(backend.load([launch.source for launch in schedule.launches]))
         rows: list[_Row] = []
         entered = []

@@ -90,11 +90,11 @@ class Specialization:
         for number in self.changed:
             if sum(isinstance(x, Tensor) and x._root is call.leaves[number]._root for x in call.leaves) > 1:
                 raise UsageError("an argument that is changed in place shares its memory with another argument.")
-        arrays = iter(self.program.run(self.inputs(call)))
+        outputs = iter(self.program.run(self.inputs(call)))
         generator.calls += self.draws
-        leaves = [Tensor._stored(Storage.owning(next(arrays))) if leaf is Tensor else leaf for leaf in self.leaves]
-        for number, array in zip(self.changed, arrays, strict=True):
-            call.leaves[number].copy_(Tensor._stored(Storage.owning(array)))
+        leaves = [Tensor._stored(next(outputs)) if leaf is Tensor else leaf for leaf in self.leaves]
+        for number, output in zip(self.changed, outputs, strict=True):
+            call.leaves[number].copy_(Tensor._stored(output))
         return trees.unflatten(self.structure, iter(leaves))
 
 

@@ -13,6 +13,7 @@ from gradkiln.loops.kernel import Kernel
 
 class CpuBackend:
     name = "cpu"
+    unrolls_loops = False
 
     def __init__(self, target: Target, device_number: int, workers: int) -> None:
         self.schedules: Schedules = CpuSchedules(target.processor)
@@ -29,7 +30,9 @@ class CpuBackend:
         return render(kernel)
 
     def load(self, sources: Sequence[str]) -> list[int]:
+        """Compile, or find compiled, and give the address of each."""
         return loader.load(sources, self._target)
 
     def run(self, commands: int, count: int, scratch: int, scratch_stride: int) -> bool:
+        """Run a table of commands, given by address. False if a guard stopped it."""
         return pool_for(self._device_number, self.workers).run(commands, count, scratch, scratch_stride)

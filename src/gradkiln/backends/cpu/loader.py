@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gradkiln import _debug
 from gradkiln._version import VERSION
-from gradkiln.backends.cpu import cache
+from gradkiln.backends import cache
 from gradkiln.backends.cpu.render import ENTRY
 from gradkiln.backends.cpu.target import Target
 

@@ -8,7 +8,7 @@ Which task it is comes second. Each worker has a share of neighbouring tasks, an
 own is used up. So in each step of a loop a core mostly meets the weights that its cache already holds.
 """
 
-from gradkiln.backends.backend import Command
+from gradkiln.backends.cpu.commands import Command
 from gradkiln.backends.cpu.render import ENTRY
 
 # The pool's state is two gates and the current launch, each in cache lines of its own. A gate is a counter that

@@ -1,4 +1,4 @@
-"""Sorting, running sums, and the scatter, which is a sort and then a gather: it needs no atomics, and keeps its order."""
+"""Sorting, running sums, and the scatter, which is a sort and then a gather, so that it needs no atomics."""
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
@@ -83,7 +83,8 @@ class Merge(Routine):
 
 def _sorted(limits: Limits, keys: Node, axis: int, descending: bool) -> tuple[Node, Node]:
     """The keys in order, and where each came from."""
-    span, size, current, origins = 1, keys.shape[axis], keys, []
+    span, size, current = 1, keys.shape[axis], keys
+    origins: list[Node] = []
     while span < size or not origins:
         ways = min(_COUNTED if span == 1 else _MERGED, ceil_div(size, span))
         merge = Merge(

@@ -12,7 +12,7 @@ from gradkiln.kernels.gpu import loop_nest, ordering, products
 from gradkiln.kernels.gpu.limits import Limits
 from gradkiln.kernels.products import Products, direct_convolution, is_depthwise, tiled_matmul
 from gradkiln.kernels.sampling import sampled_product
-from gradkiln.loops.builder import Builder
+from gradkiln.loops.builder import WIDEST_ACCESS, Builder
 from gradkiln.ops.attention import HEADS_INSIDE, AttentionPass
 from gradkiln.ops.concatenation import concatenate
 from gradkiln.ops.convolution import ConvolutionPass
@@ -27,11 +27,15 @@ from gradkiln.ops.views import permute, reshape
 _BY_BATCH = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
 # A product with so few results to a matrix, and so few terms, would leave most of even the smallest tile empty.
 _FEW_RESULTS, _FEW_TERMS = 64, 64
+# For what a kernel is given beside its arrays: the steps and lengths of the loops around it, and the running rows.
+_SPARE_ARGUMENTS = 12
 
 
 class GpuSchedules:
+    alignment = WIDEST_ACCESS
+
     def __init__(self, limits: Limits) -> None:
-        self._limits, self.most_arguments = limits, limits.most_arguments
+        self._limits, self.most_arguments = limits, limits.most_arguments - _SPARE_ARGUMENTS
         forms = Products(partial(products.product, limits), partial(products.outer_sum, limits))
         self._tiled = Algorithm("tiled", partial(tiled_matmul, forms), attributes=_BY_BATCH)
         depthwise = Algorithm(

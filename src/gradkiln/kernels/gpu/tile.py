@@ -1,4 +1,4 @@
-"""The inner part of every matrix product and convolution: operands pass through local memory, sums stay in registers."""
+"""The inner part of every product and convolution: operands pass through local memory, sums stay in registers."""
 
 from __future__ import annotations
 
@@ -124,7 +124,7 @@ class Tile:
                         k.assign(total, multiply_add(factor, vector, k.read(total)))
 
     def results(self, lanes: int) -> Iterator[tuple[Value, Index, Index, list[Value]]]:
-        """Loops over this thread's share: whether it has one, the row and first column in the tile, and each gate's sum.
+        """Loops over this thread's share: whether it has one, its row and first column, and each gate's sum.
 
         The sums are dealt out anew through local memory. That adds up the slices, makes stores coalesce, and needs the
         code of an epilogue only once. A thread keeps its columns throughout, if there are `vectors(lanes)` threads.

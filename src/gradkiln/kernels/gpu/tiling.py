@@ -1,4 +1,4 @@
-"""Chooses the tiles of a matrix product by estimating cycles. A choice changes speed and rounding, never correctness."""
+"""Chooses the tiles of a matrix product by estimating cycles. A choice changes only speed and rounding."""
 
 from __future__ import annotations
 

@@ -1,0 +1,144 @@
+"""What the runtime asks of a GPU. Each has one queue, which does its work in order while the host goes on."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+from gradkiln import _debug
+from gradkiln._dtypes import Array
+from gradkiln._errors import UsageError
+from gradkiln.backends.gpu.arithmetic import Arithmetic
+from gradkiln.backends.gpu.dialects import ENTRY, Dialect
+from gradkiln.backends.gpu.memory import Allocation, Allocator
+from gradkiln.backends.gpu.render import render
+from gradkiln.kernels.algorithms import Schedules
+from gradkiln.kernels.gpu.limits import Limits
+from gradkiln.kernels.gpu.schedules import GpuSchedules
+from gradkiln.loops.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known of a device before it is opened."""
+
+    model: str
+    kind: Literal["gpu", "software"]
+    # It shares the host's memory and power, as the GPU inside a processor does.
+    low_power: bool
+    memory_bytes: int
+    largest_buffer: int
+    limits: Limits
+    # The platform, and the versions of its driver and compiler.
+    software: str
+
+
+class Address(NamedTuple):
+    allocation: Allocation
+    offset: int = 0
+
+
+@dataclass
+class Call:
+    # As `load` gave it.
+    kernel: Any
+    tasks: int
+    threads: int
+    arguments: list[Address]
+
+
+class Recording(Protocol):
+    """Calls that are made ready once and run many times. It keeps their memory alive."""
+
+    def change(self, number: int, call: Call) -> None:
+        """Give a call other arguments. Replays that are already queued keep the old ones."""
+
+    def replay(self) -> None:
+        """Queue the calls."""
+
+    def timed(self) -> list[float]:
+        """Run the calls, and give the seconds that the device spent on each."""
+
+
+class GpuBackend(ABC):
+    """Host arrays are flat and hold bytes. No size is zero."""
+
+    name: ClassVar[str]
+    dialect: ClassVar[Dialect]
+    unrolls_loops = True
+
+    def __init__(self, description: Description) -> None:
+        self.description = description
+        self.schedules: Schedules = GpuSchedules(description.limits)
+        self._arithmetic = Arithmetic()
+        self._allocator = Allocator(description.model, description.memory_bytes, description.largest_buffer, self)
+        self._kernels: dict[str, Any] = {}
+        self._loading, self._process = threading.Lock(), os.getpid()
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name} {self.description.model} {self.description.software}"
+
+    def require_own_process(self) -> None:
+        """A driver that is used after a fork hangs or corrupts memory."""
+        if self._process != os.getpid():
+            raise UsageError(
+                f"{self.description.model} was opened before this process was forked, and cannot be used in it.\n"
+                'Start the process with multiprocessing\'s "spawn" method.'
+            )
+
+    def render(self, kernel: Kernel) -> str:
+        return render(kernel, self.dialect, self._arithmetic)
+
+    def load(self, sources: Sequence[str]) -> list[Any]:
+        """Compile, or find compiled, and give a handle for each."""
+        names = {text: "k" + hashlib.sha256(text.encode()).hexdigest()[:32] for text in sources}
+        with self._loading:
+            new = {name: text.replace(ENTRY, name) for text, name in names.items() if name not in self._kernels}
+            if new:
+                _debug.show("source", lambda: "\n".join([self.dialect.prelude, *new.values()]))
+                self._kernels.update(self._compile(new))
+        return [self._kernels[names[text]] for text in sources]
+
+    def allocate(self, nbytes: int) -> Allocation:
+        """Uninitialised memory, which is given back when nothing refers to it."""
+        self.require_own_process()
+        return self._allocator.allocate(nbytes)
+
+    @abstractmethod
+    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Any]:
+        """From each kernel's name and text to its name and handle."""
+
+    @abstractmethod
+    def new_buffer(self, nbytes: int) -> Any:
+        """The driver's handle, or None if the device has no room."""
+
+    @abstractmethod
+    def free_buffer(self, handle: Any) -> None:
+        """Work that is already queued may still use it."""
+
+    @abstractmethod
+    def upload(self, target: Address, source: Array) -> None:
+        """`source` may be changed as soon as this returns."""
+
+    @abstractmethod
+    def download(self, target: Array, source: Address) -> None:
+        """Waits for all queued work."""
+
+    @abstractmethod
+    def copy(self, target: Address, source: Address, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def fill(self, target: Address, byte: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def record(self, calls: Sequence[Call]) -> Recording: ...
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for all queued work."""

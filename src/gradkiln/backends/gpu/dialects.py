@@ -1,0 +1,79 @@
+"""What differs between OpenCL C and CUDA C++. Kernels are written in the names that each prelude defines."""
+
+from dataclasses import dataclass
+
+# Stands for the kernel's name, which is made from its text.
+ENTRY = "KERNEL_NAME"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    prelude: str
+    # Takes the number of threads.
+    head: str
+    # OpenCL cannot point into a buffer from outside, so each array comes as a buffer and an offset in bytes.
+    passes_offsets: bool
+
+
+def _types(names: dict[str, str], vectors: dict[str, str]) -> str:
+    """Vectors have at most 16 bytes, and both languages call their lanes x, y, z and w."""
+    lines = [f"typedef {theirs} {ours};" for ours, theirs in names.items()]
+    for ours, theirs in (names | vectors).items():
+        lines += [f"typedef {theirs}{lanes} {ours}x{lanes};" for lanes in ((2,) if ours[1:] == "64" else (2, 4))]
+    return "\n".join(lines)
+
+
+_OPENCL_TYPES = {
+    **{"i8": "char", "i16": "short", "i32": "int", "i64": "long"},
+    **{"u8": "uchar", "u16": "ushort", "u32": "uint", "u64": "ulong", "f32": "float"},
+}
+_CUDA_TYPES = {
+    **{"i8": "signed char", "i16": "short", "i32": "int", "i64": "long long", "f32": "float", "f64": "double"},
+    **{"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u64": "unsigned long long"},
+}
+
+OPENCL = Dialect(
+    prelude=f"""#pragma OPENCL FP_CONTRACT OFF
+{_types(_OPENCL_TYPES, {})}
+#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+{_types({"f64": "double"}, {})}
+#endif
+#define GLOBAL __global
+#define LOCAL __local
+#define SHARED __local
+#define TABLE __constant
+#define TASK get_group_id(0)
+#define THREAD get_local_id(0)
+#define WAIT_FOR_LOCAL barrier(CLK_LOCAL_MEM_FENCE)
+#define WAIT_FOR_ALL barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+""",
+    head="__kernel __attribute__((reqd_work_group_size({threads}, 1, 1))) void",
+    passes_offsets=True,
+)
+
+CUDA = Dialect(
+    prelude=f"""{_types(_CUDA_TYPES, _OPENCL_TYPES | {"i64": "longlong", "u64": "ulonglong"})}
+#define GLOBAL
+#define LOCAL
+#define SHARED __shared__
+#define TABLE static const
+#define TASK blockIdx.x
+#define THREAD threadIdx.x
+#define WAIT_FOR_LOCAL __syncthreads()
+#define WAIT_FOR_ALL __syncthreads()
+#define restrict __restrict__
+#define as_float __int_as_float
+#define as_int __float_as_int
+#define as_double __longlong_as_double
+#define as_long __double_as_longlong
+__device__ inline i32 convert_int_sat(f32 x) {{ return __float2int_rz(x); }}
+__device__ inline i32 convert_int_sat(f64 x) {{ return __double2int_rz(x); }}
+__device__ inline i64 convert_long_sat(f32 x) {{ return __float2ll_rz(x); }}
+__device__ inline i64 convert_long_sat(f64 x) {{ return __double2ll_rz(x); }}
+__device__ inline u64 convert_ulong_sat(f32 x) {{ return __float2ull_rz(x); }}
+__device__ inline u64 convert_ulong_sat(f64 x) {{ return __double2ull_rz(x); }}
+""",
+    head='extern "C" __global__ __launch_bounds__({threads}) void',
+    passes_offsets=False,
+)

@@ -1,0 +1,262 @@
+"""Renders a kernel as C. A GPU's vectors are only for moving memory, so each lane becomes a variable of its own."""
+
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+from gradkiln._dtypes import DType, boolean, int32, int64, uint8
+from gradkiln.backends.gpu.arithmetic import Arithmetic
+from gradkiln.backends.gpu.dialects import ENTRY, Dialect
+from gradkiln.loops import kernel as ir
+from gradkiln.loops.builder import WIDEST_ACCESS
+from gradkiln.loops.index import Atom, Index, ceil_div
+from gradkiln.loops.values import Value
+
+_LANE_NAMES = "xyzw"
+_SPACES = {"argument": "GLOBAL", "local": "LOCAL"}
+# Some compilers refuse deeper nests of braces, and deeper indentation helps no reader.
+_DEEPEST_INDENT = 16
+
+Lane = tuple[Value, int]
+
+
+def render(kernel: ir.Kernel, dialect: Dialect, arithmetic: Arithmetic) -> str:
+    """One function, for use after the dialect's prelude. Each argument must begin on a multiple of 16 bytes."""
+    return _Renderer(kernel, dialect, arithmetic).function()
+
+
+def _is_narrow(index: Index) -> bool:
+    """Whether every partial sum fits in 32 bits, which a GPU computes several times faster than 64."""
+    return abs(index.constant) + sum(abs(n) * max(-x.low, x.high, 1) for x, n in index.terms.items()) < 2**31
+
+
+def _type_of(low: int, high: int) -> DType:
+    return int32 if max(-low, high) < 2**31 else int64
+
+
+def _in_memory(dtype: DType) -> DType:
+    return uint8 if dtype == boolean else dtype
+
+
+def _lane(value: Value, number: int) -> Lane:
+    return value, number if value.lanes > 1 else 0
+
+
+def _operands(value: Value, number: int) -> list[Lane]:
+    """The lanes that one lane of a value is made from."""
+    if value.op == "shuffle":
+        side, picked = divmod(value.detail[number], value.args[0].lanes)
+        return [(value.args[side], picked)]
+    return [(value.args[number], 0)] if value.op == "gather" else [_lane(arg, number) for arg in value.args]
+
+
+def _vector_lanes(buffer: ir.Buffer, offset: Index) -> int:
+    """How many lanes one access can move. They have to lie side by side, and to be aligned as a whole."""
+    strided = offset.strided()
+    if strided is None or strided[1] != 1 or buffer.space == "table":
+        return 1
+    numbers = (offset.lanes, strided[0].constant, *strided[0].terms.values())
+    widths = (n for n in (4, 2, 1) if n * buffer.dtype.itemsize <= WIDEST_ACCESS)
+    return next(n for n in widths if not any(number % n for number in numbers))
+
+
+class _Renderer:
+    def __init__(self, kernel: ir.Kernel, dialect: Dialect, arithmetic: Arithmetic) -> None:
+        self._kernel, self._dialect, self._arithmetic, self._type = kernel, dialect, arithmetic, arithmetic.type
+        self._declarations: list[str] = []
+        self._lines: list[str] = []
+        self._count, self._depth = 0, 1
+        self._buffers = {buffer: f"a{number}" for number, buffer in enumerate(kernel.arguments)}
+        self._written: set[ir.Buffer] = set()
+        self._registers: dict[ir.Register, list[str]] = {}
+        # What is already computed at this point. Leaving a block forgets what it added.
+        self._known: dict[Hashable, str] = {kernel.task: "task", kernel.thread: "thread"}
+
+    def function(self) -> str:
+        self._statements(self._kernel.body)
+        parameters, opening = [], ["const i32 task = TASK, thread = THREAD;"]
+        for buffer in self._kernel.arguments:
+            name, element = self._buffers[buffer], self._type(_in_memory(buffer.dtype))
+            pointer = f"GLOBAL {'' if buffer in self._written else 'const '}{element}*"
+            parameters.append(f"{pointer} restrict {name}")
+            if self._dialect.passes_offsets:
+                parameters.append(f"u64 {name}_offset")
+                opening.append(f"{name} += {name}_offset / {buffer.dtype.itemsize};")
+        if self._kernel.local_bytes:
+            opening.append(f"SHARED f32x4 shared[{ceil_div(self._kernel.local_bytes, WIDEST_ACCESS)}];")
+        head = f"{self._dialect.head.format(threads=self._kernel.threads)} {ENTRY}({', '.join(parameters)}) {{"
+        return "\n".join([head, *(f"  {line}" for line in opening + self._declarations), *self._lines, "}"])
+
+    def _name(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def _line(self, text: str) -> None:
+        self._lines.append("  " * min(self._depth, _DEEPEST_INDENT) + text)
+
+    def _effect(self, kind: str, expression: str) -> str:
+        name = self._name("v")
+        self._line(f"const {kind} {name} = {expression};")
+        return name
+
+    def _pure(self, dtype: DType, expression: str) -> str:
+        key = (self._type(dtype), expression)
+        if key not in self._known:
+            self._known[key] = self._effect(*key)
+        return self._known[key]
+
+    # Indices
+
+    def _index(self, index: Index, lane: int = 0) -> str:
+        """A name, a number, or a name plus a number, which lets neighbouring accesses share an address register."""
+        constant, terms, narrow = index.constant, [], _is_narrow(index)
+        for atom, scale in index.terms.items():
+            if atom.kind == "lane":
+                constant += scale * lane
+            else:
+                name = ("" if narrow else "(i64)") + self._atom(atom, lane if atom.lanes > 1 else 0)
+                terms.append(name if scale == 1 else f"{name} * {scale}")
+        if not terms:
+            return f"({constant})" if constant < 0 else str(constant)
+        total = " + ".join(terms)
+        name = total if re.fullmatch(r"\w+", total) else self._pure(int32 if narrow else int64, total)
+        return f"({name} {'-' if constant < 0 else '+'} {abs(constant)})" if constant else name
+
+    def _atom(self, atom: Atom, lane: int) -> str:
+        if atom.kind == "variable":
+            return self._known[atom]
+        dtype = _type_of(atom.low, atom.high)
+        if atom.kind == "value":
+            return self._pure(dtype, f"({self._type(dtype)}){self._value(atom.operand, lane)}")
+        operand = self._index(atom.operand, lane)
+        if atom.kind in ("min", "max"):
+            return self._pure(
+                dtype, f"{operand} {'<' if atom.kind == 'min' else '>'} {atom.bound} ? {operand} : {atom.bound}"
+            )
+        unsigned = "u32" if max(atom.operand.high, atom.bound) < 2**31 else "u64"
+        return self._pure(dtype, f"({unsigned}){operand} {'/' if atom.kind == 'div' else '%'} {atom.bound}")
+
+    # Values
+
+    def _value(self, value: Value, lane: int = 0) -> str:
+        pending = [_lane(value, lane)]
+        while pending:  # not by recursion: a fused chain can be deeper than Python's stack
+            top = pending[-1]
+            missing = [] if top in self._known else [x for x in _operands(*top) if x not in self._known]
+            if missing:
+                pending += reversed(missing)
+            elif pending.pop() not in self._known:
+                self._known[top] = self._operation(*top)
+        return self._known[_lane(value, lane)]
+
+    def _operation(self, value: Value, lane: int) -> str:
+        if value.op == "literal":
+            return self._arithmetic.literal(value.detail, value.dtype)
+        if value.op == "index":
+            return self._pure(int64, self._index(value.detail, lane))
+        operands = [self._known[operand] for operand in _operands(value, lane)]
+        if value.op in ("shuffle", "gather", "spread"):
+            return operands[0]
+        return self._pure(
+            value.dtype, self._arithmetic.operation(value.op, operands, value.args[-1].dtype, value.dtype)
+        )
+
+    # Memory
+
+    def _base(self, buffer: ir.Buffer) -> str:
+        if buffer not in self._buffers:
+            name, element = self._name(buffer.space), self._type(_in_memory(buffer.dtype))
+            self._buffers[buffer] = name
+            self._declarations.append(
+                f"TABLE {element} {name}[] = {{{', '.join(map(str, buffer.contents))}}};"
+                if buffer.space == "table"
+                else f"LOCAL {element}* {name} = (LOCAL {element}*)(shared + {buffer.byte_offset // WIDEST_ACCESS});"
+            )
+        return self._buffers[buffer]
+
+    def _places(self, buffer: ir.Buffer, offset: Index, width: int) -> Iterator[tuple[range, str, str]]:
+        """The lanes of each access, with its type and the place in memory as C writes it."""
+        kind = self._type(_in_memory(buffer.dtype))
+        for first in range(0, offset.lanes, width):
+            place = f"{self._base(buffer)}[{self._index(offset, first)}]"
+            if width == 1:
+                yield range(first, first + 1), kind, place
+            else:
+                yield (
+                    range(first, first + width),
+                    f"{kind}x{width}",
+                    f"*({_SPACES[buffer.space]} {kind}x{width}*)&{place}",
+                )
+
+    def _load(self, load: ir.Load) -> None:
+        width = 1 if load.mask is not None else _vector_lanes(load.buffer, load.offset)
+        for lanes, kind, place in self._places(load.buffer, load.offset, width):
+            if load.mask is not None:
+                place = f"{self._value(load.mask, lanes[0])} ? {place} : 0"
+            name = self._effect(kind, place)
+            for lane, part in zip(lanes, _LANE_NAMES, strict=False):
+                element = name if width == 1 else f"{name}.{part}"
+                is_bool = load.buffer.dtype == boolean
+                self._known[load.result, lane] = self._pure(boolean, f"{element} != 0") if is_bool else element
+
+    def _store(self, store: ir.Store) -> None:
+        self._written.add(store.buffer)
+        for lanes, kind, place in self._places(store.buffer, store.offset, _vector_lanes(store.buffer, store.offset)):
+            parts = [self._value(store.value, lane) for lane in lanes]
+            if len(parts) == 1:
+                self._line(f"{place} = {parts[0]};")
+            else:
+                filled = " ".join(f"t.{name} = {part};" for name, part in zip(_LANE_NAMES, parts, strict=False))
+                self._line(f"{{ {kind} t; {filled} {place} = t; }}")
+
+    def _slots(self, register: ir.Register) -> list[str]:
+        if register not in self._registers:
+            self._registers[register] = [self._name("r") for _ in range(register.lanes)]
+            self._declarations.append(f"{self._type(register.dtype)} {', '.join(self._registers[register])};")
+        return self._registers[register]
+
+    # Statements
+
+    def _statements(self, statements: Sequence[ir.Statement]) -> None:
+        for s in statements:
+            match s:
+                case ir.Load():
+                    self._load(s)
+                case ir.Store():
+                    self._store(s)
+                case ir.Read():
+                    for lane, slot in enumerate(self._slots(s.register)):
+                        self._known[s.result, lane] = self._effect(self._type(s.register.dtype), slot)
+                case ir.Assign():
+                    for lane, slot in enumerate(self._slots(s.register)):
+                        self._line(f"{slot} = {self._value(s.value, lane)};")
+                case ir.Loop():
+                    self._loop(s)
+                case ir.If():
+                    lanes = dict.fromkeys(self._value(s.condition, lane) for lane in range(s.condition.lanes))
+                    with self._block(f"if ({' | '.join(lanes)})"):
+                        self._statements(s.body)
+                case ir.Barrier():
+                    self._line("WAIT_FOR_ALL;" if s.all_memory else "WAIT_FOR_LOCAL;")
+                case _:
+                    raise AssertionError(f"a GPU has no {type(s).__name__}")
+
+    @contextmanager
+    def _block(self, head: str) -> Iterator[None]:
+        size = len(self._known)
+        self._line(f"{head} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._line("}")
+        while len(self._known) > size:
+            self._known.popitem()
+
+    def _loop(self, loop: ir.Loop) -> None:
+        start, stop, counter = self._index(loop.start), self._index(loop.stop), self._name("i")
+        kind = self._type(_type_of(loop.start.low, max(loop.start.high, loop.stop.high)))
+        if loop.unroll:
+            self._line(f"#pragma unroll {loop.unroll}")
+        with self._block(f"for ({kind} {counter} = {start}; {counter} < {stop}; ++{counter})"):
+            self._known[loop.variable] = counter
+            self._statements(loop.body)

@@ -1,0 +1,138 @@
+"""An OpenCL device behind the interface of `backends/gpu/backend.py`."""
+
+from __future__ import annotations
+
+import struct
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from gradkiln._dtypes import Array
+from gradkiln._errors import DeviceError, OutOfMemoryError
+from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend
+from gradkiln.backends.gpu.dialects import OPENCL
+
+# The host may be so many uploads and replays ahead of the device. Each holds memory until it is done.
+_MOST_PENDING = 32
+_NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+
+
+class OpenClBackend(GpuBackend):
+    name = "opencl"
+    dialect = OPENCL
+
+    def __init__(self, description: Description, device: cl.Device) -> None:
+        super().__init__(description)
+        self._device, self._lock = device, threading.RLock()
+        self._pending: deque[cl.Event] = deque()
+        with self.checked():
+            self._context = cl.Context([device])
+            self.queue = cl.CommandQueue(self._context)
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        self.require_own_process()
+        try:
+            yield
+        except cl.Error as error:
+            kind = OutOfMemoryError if error.code in _NO_MEMORY else DeviceError
+            raise kind(f"the OpenCL driver of {self.description.model} reports: {error}") from None
+
+    def started(self, event: cl.Event) -> None:
+        """Sends the queue's work to the device, up to and with this."""
+        self.queue.flush()
+        with self._lock:
+            self._pending.append(event)
+            if len(self._pending) > _MOST_PENDING:
+                self._pending.popleft().wait()
+
+    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Any]:
+        """All in one program, since a driver takes long to start its compiler. Drivers keep their own cache."""
+        options = ["-cl-std=CL1.2", "-w"]
+        if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        with self.checked(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program = cl.Program(self._context, "\n".join([self.dialect.prelude, *sources.values()])).build(options)
+        return {name: (program, name) for name in sources}
+
+    def new_buffer(self, nbytes: int) -> cl.Buffer | None:
+        try:
+            with self.checked():
+                return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, nbytes)
+        except OutOfMemoryError:
+            return None
+
+    def free_buffer(self, handle: cl.Buffer) -> None:
+        with self.checked():
+            handle.release()
+
+    def upload(self, target: Address, source: Array) -> None:
+        """From a copy, since a write that waits would wait for all earlier work too."""
+        with self.checked():
+            buffer, offset = target.allocation.handle, target.offset
+            self.started(cl.enqueue_copy(self.queue, buffer, source.copy(), dst_offset=offset, is_blocking=False))
+
+    def download(self, target: Array, source: Address) -> None:
+        with self.checked():
+            cl.enqueue_copy(self.queue, target, source.allocation.handle, src_offset=source.offset, is_blocking=True)
+
+    def copy(self, target: Address, source: Address, nbytes: int) -> None:
+        with self.checked():
+            buffers = target.allocation.handle, source.allocation.handle
+            cl.enqueue_copy(self.queue, *buffers, byte_count=nbytes, dst_offset=target.offset, src_offset=source.offset)
+
+    def fill(self, target: Address, byte: int, nbytes: int) -> None:
+        # Drivers fill far quicker with a long pattern.
+        pattern = np.full(next(n for n in (16, 4, 1) if nbytes % n == target.offset % n == 0), byte, np.uint8)
+        with self.checked():
+            cl.enqueue_fill_buffer(self.queue, target.allocation.handle, pattern, target.offset, nbytes)
+
+    def record(self, calls: Sequence[Call]) -> _Recording:
+        return _Recording(self, calls)
+
+    def finish(self) -> None:
+        with self.checked():
+            self.queue.finish()
+
+
+class _Recording:
+    """Each call has a kernel object of its own, which remembers its arguments."""
+
+    def __init__(self, backend: OpenClBackend, calls: Sequence[Call]) -> None:
+        self._backend, self._calls = backend, list(calls)
+        with backend.checked():
+            self._launches = [(cl.Kernel(*x.kernel), (x.tasks * x.threads,), (x.threads,)) for x in calls]
+        for number, call in enumerate(calls):
+            self.change(number, call)
+
+    def change(self, number: int, call: Call) -> None:
+        self._calls[number], kernel = call, self._launches[number][0]
+        with self._backend.checked():
+            for place, address in enumerate(call.arguments):
+                kernel.set_arg(2 * place, address.allocation.handle)
+                kernel.set_arg(2 * place + 1, struct.pack("<Q", address.offset))
+
+    def replay(self) -> None:
+        queue, event = self._backend.queue, None
+        with self._backend.checked():
+            for launch in self._launches:
+                event = cl.enqueue_nd_range_kernel(queue, *launch)
+            if event is not None:
+                self._backend.started(event)
+
+    def timed(self) -> list[float]:
+        """On a queue of its own, since one that takes times is slower."""
+        self._backend.finish()
+        with self._backend.checked():
+            properties = cl.command_queue_properties.PROFILING_ENABLE
+            queue = cl.CommandQueue(self._backend.queue.context, properties=properties)
+            events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self._launches]
+            queue.finish()
+            return [(event.profile.end - event.profile.start) * 1e-9 for event in events]
