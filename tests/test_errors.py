@@ -150,7 +150,7 @@ def _trained(loss_fn):
         (lambda: _trained(lambda model, x: x.sum()), "does not depend on any"),
         (lambda: _trained(lambda model, x: nn.Linear(2, 1)(model(x)).sum()), "Making a parameter"),
         (lambda: gk.Trainer(torch.nn.ReLU(), cross_entropy, None), "must be a gradkiln Module"),
-        (lambda: gk.compile(abs, device="cuda:0"), "no device 'cuda:0'"),
+        (lambda: gk.compile(abs, device="tpu:0"), "no device 'tpu:0'"),
         (lambda: gk.Device("cpu", 0), "threads must be"),
         (lambda: nn.Conv2d(3, 4, 3, groups=2), "do not divide"),
         (lambda: nn.Sequential([nn.ReLU()]), "must be an nn.Module"),

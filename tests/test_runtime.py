@@ -11,7 +11,8 @@ from oracle import agree, normal, run_python
 
 import gradkiln as gk
 from gradkiln import nn
-from gradkiln.backends.cpu import cache, limits
+from gradkiln.backends import cache
+from gradkiln.backends.cpu import limits
 
 TRAINING = """
 import numpy as np, gradkiln as gk

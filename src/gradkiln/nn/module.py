@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 from gradkiln._dtypes import Array, arithmetic_type, bfloat16, float16, float32, float64, is_float
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError, current_layer
 from gradkiln.ops.promotion import can_hold
-from gradkiln.runtime.device import Device, as_device
+from gradkiln.runtime.device import Device, as_cuda, as_device, home_for
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.compiled import Compiled
 from gradkiln.tensors.host import as_array, as_dtype, is_array
@@ -56,7 +56,7 @@ class Module(Watched):
         if trace is None:
             if not hasattr(self, "_compiled"):
                 object.__setattr__(
-                    self, "_compiled", Compiled(partial(Module.__call__, self), Device("cpu"), type(self).__name__)
+                    self, "_compiled", Compiled(partial(Module.__call__, self), None, type(self).__name__)
                 )
             return self._compiled(*args, **kwargs)
         if id(self) not in trace.layer_names:
@@ -240,28 +240,33 @@ class Module(Watched):
             parameter._clear_grad(set_to_none)
 
     def to(self, target: Any = None, dtype: Any = None, *, device: Device | str | None = None) -> Self:
-        """Convert float parameters and buffers to a type. A device is checked; all CPU devices share one memory."""
+        """Move parameters and buffers to a device, convert the floats among them to a type, or both."""
         refuse_inside_trace("Module.to")
         device, dtype = (
             (target, dtype) if isinstance(target, Device | str) else (device, dtype if target is None else target)
         )
-        as_device(device or "cpu")
-        if dtype is not None:
-            dtype = as_dtype(dtype)
-            if not is_float(dtype):
-                raise DTypeError(f"a module can be converted to a float type only, not to {dtype}.")
-            for tensor in (*self.parameters(), *self.buffers()):
-                old = tensor._storage
-                if old is not None and is_float(old.dtype) and tensor.dtype != dtype:
-                    stored = arithmetic_type(dtype) if old.role == "parameter" else dtype
-                    tensor._replace_storage(Storage(old.shape, stored, old.order, old.role).write(old.array), dtype)
-            for parameter in self.parameters():
-                parameter.grad = None if parameter.grad is None else parameter.grad.numpy()
+        dtype, device = None if dtype is None else as_dtype(dtype), device and as_device(device)
+        if dtype is not None and not is_float(dtype):
+            raise DTypeError(f"a module can be converted to a float type only, not to {dtype}.")
+        for tensor in (*self.parameters(), *self.buffers()):
+            if (old := tensor._storage) is None:
+                continue
+            home = old.home if device is None else home_for(device)
+            shown = dtype if dtype is not None and is_float(old.dtype) else tensor.dtype
+            if home != old.home or shown != tensor.dtype:
+                stored = arithmetic_type(shown) if old.role == "parameter" else shown
+                tensor._replace_storage(Storage(old.shape, stored, old.order, old.role, home).write(old.array), shown)
+                if isinstance(tensor, Parameter) and tensor.grad is not None:
+                    tensor.grad = tensor.grad.numpy()
         return self
 
     def cpu(self) -> Self:
         """`to("cpu")`"""
         return self.to("cpu")
+
+    def cuda(self, device: Device | str | int = 0) -> Self:
+        """`to("cuda:0")`, or to the card with another number."""
+        return self.to(as_cuda(device))
 
     def float(self) -> Self:
         """`to(float32)`"""

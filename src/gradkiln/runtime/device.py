@@ -167,5 +167,19 @@ def _default_threads() -> int:
     return int(text) if text else usable_cores()
 
 
+def home_for(device: Device | str) -> Device | None:
+    """Where storage lies that is put on this device. All CPU devices share the host's memory, which is None."""
+    device = as_device(device)
+    return None if device.type == "cpu" else device
+
+
+def as_cuda(device: Device | str | int) -> Device:
+    """The argument of `.cuda()`."""
+    chosen = as_device(f"cuda:{device}" if isinstance(device, int) else device)
+    if chosen.type != "cuda":
+        raise ArgumentError(f'cuda() needs a CUDA device, but got {chosen}. Use to("{chosen}").')
+    return chosen
+
+
 def as_device(device: Device | str) -> Device:
     return device if isinstance(device, Device) else Device(device)

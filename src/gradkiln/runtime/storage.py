@@ -130,6 +130,13 @@ class Storage:
         self._copies[gpu] = address, version
         return address
 
+    def sent_home(self) -> "Storage":
+        """Starts the transfer now rather than on first use."""
+        if self.home is not None:
+            assert isinstance(self.home._backend, GpuBackend)
+            self.on(self.home._backend)
+        return self
+
     def written_on(self, gpu: GpuBackend) -> None:
         """Told that work which writes all of its copy there has been queued."""
         with _transfers:

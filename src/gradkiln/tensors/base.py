@@ -13,6 +13,7 @@ from gradkiln._errors import DTypeError, ShapeError, UsageError
 from gradkiln.graph.node import Node
 from gradkiln.ops.elementwise import cast
 from gradkiln.ops.views import detach, distinct, overwrite
+from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.trace import Trace, compiling, gradients_enabled, recording
 
@@ -109,6 +110,12 @@ class TensorBase:
             tensor = tensor._view.parent
         return tensor
 
+    @property
+    def _home(self) -> Device | None:
+        """The GPU that it has been put on."""
+        storage = self._root._storage
+        return None if storage is None else storage.home
+
     def _state(self, trace: Trace) -> object:
         """Something that compares unequal after the root has been written to."""
         root = self._root
@@ -198,6 +205,7 @@ class TensorBase:
         array, storage = self._array(), self._root._storage
         assert storage is not None
         if storage.role in ("tensor", "gradient") and (not array.size or np.may_share_memory(array, storage.array)):
+            storage.exposed = True
             return array.view()
         snapshot = np.array(array, order="C")
         snapshot.flags.writeable = False
@@ -249,7 +257,8 @@ class TensorBase:
         name = type(self).__name__
         if compiling() or self._root._storage is None:
             return f"{name}(traced, shape={self._shape}, dtype={self._dtype})"
-        return f"{name}({np.array2string(self._array(), separator=', ', prefix=name + '(')}, dtype={self._dtype})"
+        elements, home = np.array2string(self._array(), separator=", ", prefix=name + "("), self._home
+        return f"{name}({elements}, dtype={self._dtype}{f', device={home.name!r}' if home else ''})"
 
     def __getstate__(self) -> dict[str, Any]:
         if self._storage is not None:

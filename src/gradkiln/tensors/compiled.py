@@ -21,7 +21,7 @@ class Compiled:
     """A function or module that runs as a native program. `gk.compile` makes one."""
 
     def __init__(
-        self, fn: Callable[..., Any], device: Device, name: str | None = None, policy: Policy | None = None
+        self, fn: Callable[..., Any], device: Device | None, name: str | None = None, policy: Policy | None = None
     ) -> None:
         self.__wrapped__ = fn
         self._programs = Specializer(fn, name or name_of(fn), [fn], device, Arena(), policy=policy)

@@ -37,7 +37,7 @@ def from_numpy(ndarray: Array) -> Tensor:
         return tensor(ndarray)
     if not _shareable(ndarray):
         raise DTypeError("from_numpy can share only a writable, contiguous array of an element type. gk.tensor copies.")
-    return Tensor._stored(Storage.owning(ndarray))
+    return Tensor._stored(Storage.owning(ndarray, exposed=True))
 
 
 def shared_or_copied(data: Any, dtype: Any = None, device: Device | str | None = None) -> Tensor:
@@ -58,20 +58,19 @@ def _maker(
         device: Device | str | None = None,
         requires_grad: bool = False,
     ) -> Tensor:
-        shape, dtype = shapes.new(name, sizes if size is None else [size], dtype, float32, device)
-        return apply(lambda: make(shape, dtype)).to(dtype).requires_grad_(requires_grad)
+        shape, dtype = shapes.new(name, sizes if size is None else [size], dtype, float32)
+        return apply(lambda: make(shape, dtype)).to(dtype, device=device).requires_grad_(requires_grad)
 
     def like(
         input: TensorLike, *, dtype: Any = None, device: Device | str | None = None, requires_grad: bool = False
     ) -> Tensor:
         model = as_tensor(input)
-        return function(
-            model.shape, dtype=model.dtype if dtype is None else dtype, device=device, requires_grad=requires_grad
-        )
+        dtype = model.dtype if dtype is None else dtype
+        return function(model.shape, dtype=dtype, device=device or model.device, requires_grad=requires_grad)
 
     function.__name__ = function.__qualname__ = name
     like.__name__ = like.__qualname__ = f"{name}_like"
-    function.__doc__, like.__doc__ = doc, f"`{name}` with the shape and type of `input`."
+    function.__doc__, like.__doc__ = doc, f"`{name}` with the shape, type and device of `input`."
     return function, like
 
 
@@ -87,14 +86,14 @@ randn, randn_like = _maker("randn", shapes.normal, "Standard normal draws, fresh
 def full(size: Sequence[int], fill_value: Any, *, dtype: Any = None, device: Device | str | None = None) -> Tensor:
     """One value everywhere. The type defaults to that of the value."""
     if isinstance(fill_value, Tensor):
-        shape, dtype = shapes.new("full", [size], dtype, float32 if fill_value._weak else fill_value.dtype, device)
-        return zeros(shape, dtype=dtype).fill_(fill_value)
+        shape, dtype = shapes.new("full", [size], dtype, float32 if fill_value._weak else fill_value.dtype)
+        return zeros(shape, dtype=dtype, device=device).fill_(fill_value)
     value = np.asarray(fill_value).item()
-    return apply(lambda: fill(value, *shapes.new("full", [size], dtype, number_type(value), device)))
+    return apply(lambda: fill(value, *shapes.new("full", [size], dtype, number_type(value)))).to(device=device)
 
 
 def full_like(input: TensorLike, fill_value: Any, *, dtype: Any = None, device: Device | str | None = None) -> Tensor:
-    """`full` with the shape and type of `input`."""
+    """`full` with the shape, type and device of `input`."""
     return zeros_like(input, dtype=dtype, device=device).fill_(fill_value)
 
 
@@ -112,15 +111,15 @@ def randint(
     low, high = shapes.whole_numbers("randint", [0, *bounds][-2:] if len(bounds) in (1, 2) else [0, 0])
     if not 0 < high - low <= 2**40:
         raise ArgumentError(f"randint needs a range of 1 to 2**40 numbers and a size, but got {args}.")
-    shape, dtype = shapes.new("randint", [size], dtype, int64, device)
+    shape, dtype = shapes.new("randint", [size], dtype, int64)
     # One draw has only 24 random bits.
     fraction = rand(shape, dtype=float64) + rand(shape, dtype=float64) * 2.0**-24
-    return ((fraction * (high - low)).long() + low).to(dtype)
+    return ((fraction * (high - low)).long() + low).to(dtype, device=device)
 
 
 def randperm(n: int, *, device: Device | str | None = None) -> Tensor:
     """The numbers below `n` in random order."""
-    return randint(2**40, (n,), device=device).argsort()
+    return randint(2**40, (n,)).argsort().to(device=device)
 
 
 def bernoulli(input: TensorLike) -> Tensor:
@@ -152,15 +151,15 @@ def multinomial(input: TensorLike, num_samples: int, replacement: bool = False) 
 
 def eye(n: int, m: int | None = None, *, dtype: Any = None, device: Device | str | None = None) -> Tensor:
     """Ones on the diagonal, and zeros elsewhere."""
-    shape, dtype = shapes.new("eye", [n, n if m is None else m], dtype, float32, device)
-    return apply(lambda: ew.cast(ew.equal(iota(shape, 0), iota(shape, 1)), dtype))
+    shape, dtype = shapes.new("eye", [n, n if m is None else m], dtype, float32)
+    return apply(lambda: ew.cast(ew.equal(iota(shape, 0), iota(shape, 1)), dtype)).to(device=device)
 
 
 def linspace(start: float, end: float, steps: int, *, dtype: Any = None, device: Device | str | None = None) -> Tensor:
     """Evenly spaced numbers, with both ends."""
-    (steps,), dtype = shapes.new("linspace", [steps], dtype, float32, device)
+    (steps,), dtype = shapes.new("linspace", [steps], dtype, float32)
     gaps = full((), steps - 1, dtype=float64).clamp(min=1)  # in operators, so that an export holds for one step too
-    return (arange(steps, dtype=float64) * (end - start) / gaps + start).to(dtype)
+    return (arange(steps, dtype=float64) * (end - start) / gaps + start).to(dtype, device=device)
 
 
 def arange(
@@ -176,7 +175,6 @@ def arange(
         [int(-((start - end) // step)) if whole else int(np.ceil((end - start) / step))],
         dtype,
         int64 if whole else float32,
-        device,
     )
     counts = apply(lambda: iota(shape, 0))
-    return ((counts if whole else counts.double()) * step + start).to(dtype)
+    return ((counts if whole else counts.double()) * step + start).to(dtype, device=device)

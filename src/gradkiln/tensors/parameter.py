@@ -7,6 +7,7 @@ import numpy as np
 from gradkiln._dtypes import Array, Shape, arithmetic_type, float32, is_float
 from gradkiln._errors import DTypeError, ShapeError
 from gradkiln.graph.node import Order
+from gradkiln.runtime.device import home_for
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.base import Changes
 from gradkiln.tensors.tensor import Tensor, as_tensor
@@ -24,10 +25,9 @@ class Parameter(Tensor):
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         refuse_inside_trace("Making a parameter, or a layer that has one,")
-        array = as_tensor(data)._array()
-        self._replace_storage(
-            Storage(array.shape, arithmetic_type(array.dtype), role="parameter").write(array), array.dtype
-        )
+        tensor = as_tensor(data)
+        storage = Storage(tensor.shape, arithmetic_type(tensor.dtype), role="parameter", home=home_for(tensor.device))
+        self._replace_storage(storage.write(tensor._array()), tensor.dtype)
         self.requires_grad_(requires_grad)
 
     @classmethod

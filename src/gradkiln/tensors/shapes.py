@@ -16,7 +16,6 @@ from gradkiln.ops.ordering import running
 from gradkiln.ops.promotion import common_type
 from gradkiln.ops.transcendental import floor
 from gradkiln.ops.views import reshape, wrap_axis
-from gradkiln.runtime.device import Device, as_device
 from gradkiln.tensors.host import as_dtype
 from gradkiln.tensors.trace import active
 
@@ -126,9 +125,8 @@ def cumulative_product(x: Node, axis: int) -> Node:
     return running(ew.mul, summable(x), axis)
 
 
-def new(name: str, size: Sequence[Any], dtype: Any, default: DType, device: Device | str | None) -> tuple[Shape, DType]:
+def new(name: str, size: Sequence[Any], dtype: Any, default: DType) -> tuple[Shape, DType]:
     """The checked shape and type of a tensor that is to be made."""
-    as_device(device or "cpu")
     shape = whole_numbers(name, size)
     if min(shape, default=0) < 0:
         raise ShapeError(f"{name} cannot make a tensor of shape {shape}.")

@@ -17,7 +17,7 @@ from gradkiln.ops.elementwise import cast
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.program import Program
-from gradkiln.runtime.selection.chooser import PolicyChooser
+from gradkiln.runtime.selection.chooser import PolicyChooser, checked_policy
 from gradkiln.runtime.selection.policy import Policy
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors import trees
@@ -106,7 +106,9 @@ def _classify(leaf: Any) -> tuple[Hashable, Any]:
         if leaf is None or isinstance(leaf, int | str | np.generic | np.dtype):
             return (type(leaf).__name__, leaf), None
         if isinstance(leaf, Tensor) and not _is_state(leaf):
-            return ("a Tensor", leaf.shape, leaf.dtype), leaf._array()
+            if leaf._home is None:
+                return ("a Tensor", leaf.shape, leaf.dtype), leaf._array()
+            return ("a Tensor", leaf.shape, leaf.dtype, "on", leaf._home), leaf._storage or leaf._array()
         if isinstance(leaf, Tensor | Watched) or not is_array(leaf):
             return _Identical(leaf), None
     array = as_array(leaf)
@@ -125,6 +127,7 @@ class Specializer:
     """`watched` are the user's objects that `function` leads to. `extend` adds to a trace, given the result.
 
     Unless `whole`, the function is only a part of what `policy` was written for, and need not have all that it names.
+    Without a `device`, it runs where its parameters, or else its arguments, have been put.
     """
 
     def __init__(
@@ -132,7 +135,7 @@ class Specializer:
         function: Callable[..., Any],
         name: str,
         watched: Sequence[Any],
-        device: Device,
+        device: Device | None,
         arena: Arena,
         extend: Callable[[Trace, Any], Extension] = lambda trace, result: Extension(),
         *,
@@ -203,7 +206,9 @@ class Specializer:
         watch = Watch()
         for value in (*self._watched, *(leaf for leaf, value in zip(leaves, data, strict=True) if value is None)):
             watch.add(value)
-        trace = Trace(float_type=watch.float_type)
+        homes = (x._home for x in (*watch.parameters, *leaves, *watch.tensors) if isinstance(x, Tensor))
+        device = self._device or next(filter(None, homes), None) or Device("cpu")
+        trace = Trace(float_type=watch.float_type, device=device)
         trace.watch = watch.add
         symbols = [
             leaf if value is None else _placeholder(trace, leaf, value)
@@ -232,8 +237,9 @@ class Specializer:
         first = Phase(outputs, {trace.states[storage]: value for storage, value in trace.writes.items()})
         graph = Graph([first, *extension.later_phases], trace.checks)
         states = {node: storage for storage, node in trace.states.items()}
-        chooser = PolicyChooser.of(self._policy, self._device) if self._policy else None
-        program = Program(graph, [*inputs.values(), *trace.feeds], states, self._device, self._arena, chooser)
+        policy = checked_policy(self._policy, device)
+        chooser = PolicyChooser.of(policy, device) if policy else None
+        program = Program(graph, [*inputs.values(), *trace.feeds], states, device, self._arena, chooser)
         if chooser and self._whole:
             chooser.require_all_applied()
         plain = [leaf if _is_plain(leaf) else Tensor for leaf in results]
@@ -241,10 +247,10 @@ class Specializer:
         return Specialization(program, watch, feeds, trace.draws > 0, result_structure, plain, trace.slots, changed)
 
 
-def _placeholder(trace: Trace, leaf: Any, value: Array | float) -> Tensor:
+def _placeholder(trace: Trace, leaf: Any, value: Array | float | Storage) -> Tensor:
     if isinstance(value, float):
         return weak_scalar(trace, input_node((), float64))
-    dtype = value.dtype if isinstance(leaf, Tensor) else type_for(value, trace.float_type)
+    dtype = value.dtype if isinstance(leaf, Tensor) or isinstance(value, Storage) else type_for(value, trace.float_type)
     tensor = Tensor._traced(trace, input_node(value.shape, dtype))
     tensor._argument = True
     tensor._unwritable = None if isinstance(leaf, Tensor) else _IN_PLACE_ARGUMENT

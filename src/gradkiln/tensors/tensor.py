@@ -29,7 +29,7 @@ class Tensor(Selection):
             keeps_type = is_array(data[0]) or isinstance(data[0], np.generic)
             made = copy_of(data[0], float32 if dtype is None and not keeps_type else dtype)
         else:
-            made = apply(lambda: fill(0, *shapes.new("Tensor", data or [0], dtype, float32, None)))
+            made = apply(lambda: fill(0, *shapes.new("Tensor", data or [0], dtype, float32)))
         vars(self).update(vars(made))
 
 

@@ -23,6 +23,7 @@ from gradkiln.graph.recurrence import step_operator
 from gradkiln.ops import random
 from gradkiln.ops.constants import constant
 from gradkiln.ops.scan import at_step
+from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.generator import generator
 
@@ -31,8 +32,8 @@ gradients_enabled: ContextVar[bool] = ContextVar("gradients_enabled", default=Tr
 
 
 class Trace:
-    def __init__(self, *, eager: bool = False, float_type: DType = float32) -> None:
-        self.eager, self.float_type = eager, float_type
+    def __init__(self, *, eager: bool = False, float_type: DType = float32, device: Device | None = None) -> None:
+        self.eager, self.float_type, self.device = eager, float_type, device
         self.states: dict[Storage, Node] = {}
         self.writes: dict[Storage, Node] = {}
         # Inputs whose values are fetched anew for each call, such as the learning rate.

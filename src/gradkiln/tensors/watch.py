@@ -113,7 +113,7 @@ def _package(module_name: object) -> str:
 
 class Watch:
     def __init__(self) -> None:
-        self.parameters: list[Parameter] = []
+        self.tensors: list[TensorBase] = []
         self._reported: list[_Fact] = []  # can only change if `Changes.count` does
         self._polled: list[_Fact] = []
         self._checked_at = -1
@@ -138,6 +138,10 @@ class Watch:
     def objects(self) -> list[Watched]:
         """Those found that report their changes, such as modules."""
         return [module for module, _ in self._modules]
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [tensor for tensor in self.tensors if isinstance(tensor, Parameter)]
 
     @property
     def float_type(self) -> DType:
@@ -211,11 +215,13 @@ class Watch:
         if isinstance(value, TensorBase):
             root = value._root
             facts = _Fact(
-                f"the type or requires_grad of {label}", lambda: (root._storage, root._dtype, root._requires_grad), None
+                f"the type, device or requires_grad of {label}",
+                lambda: (root._storage, root._dtype, root._requires_grad),
+                None,
             )
             facts.seen = facts.look()
             self._reported.append(facts)
-            self.parameters += [root] if isinstance(root, Parameter) else []
+            self.tensors.append(root)
         elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
             if isinstance(value, random.SystemRandom):
                 return

@@ -5,13 +5,14 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from gradkiln import _dtypes
 from gradkiln._dtypes import DType, Shape, is_float
 from gradkiln._errors import DTypeError, UsageError
 from gradkiln.ops import elementwise as ew, views
-from gradkiln.runtime.device import Device, as_device
+from gradkiln.runtime.device import Device, as_cuda, home_for
+from gradkiln.runtime.storage import Storage
 from gradkiln.tensors import indexing, shapes
 from gradkiln.tensors.apply import TensorLike, apply, converted, copy_of, lift_all, tracks
 from gradkiln.tensors.base import TensorBase
@@ -40,8 +41,8 @@ class Basics(TensorBase):
 
     @property
     def device(self) -> Device:
-        """Where it lies."""
-        return Device("cpu")
+        """Where it lies. Inside a compiled function, where that runs."""
+        return (trace.device if (trace := compiling()) else self._home) or Device("cpu")
 
     @property
     def requires_grad(self) -> builtins.bool:
@@ -95,17 +96,22 @@ class Basics(TensorBase):
         if isinstance(target, Device | str):
             device = target
         elif target is not None:
-            dtype = target.dtype if isinstance(target, TensorBase._plain) else target
-        as_device(device or "cpu")  # all CPU devices share one memory
-        if dtype is None or (as_dtype(dtype) == self._dtype and not self._weak):
-            return self  # type: ignore[return-value]
-        result = apply(lambda x: ew.cast(x, as_dtype(dtype)), self, widen=False)
-        result._weak = False
-        return result
+            dtype, device = (target.dtype, target.device) if isinstance(target, TensorBase._plain) else (target, device)
+        result, home = cast("Tensor", self), self._home if device is None else home_for(device)
+        if dtype is not None and (as_dtype(dtype) != self._dtype or self._weak):
+            result = apply(lambda x: ew.cast(x, as_dtype(dtype)), self, widen=False)
+            result._weak = False
+        if compiling() or result._home == home:
+            return result
+        return self._plain._stored(Storage(self._shape, result.dtype, home=home).write(result._array()).sent_home())
 
     def cpu(self) -> Tensor:
         """`to("cpu")`"""
         return self.to("cpu")
+
+    def cuda(self, device: Device | str | builtins.int = 0) -> Tensor:
+        """`to("cuda:0")`, or to the card with another number."""
+        return self.to(as_cuda(device))
 
     def float(self) -> Tensor:
         """As float32."""
@@ -143,8 +149,10 @@ class Basics(TensorBase):
         self, size: Sequence[builtins.int], fill_value: Any, *, dtype: Any = None, device: Device | str | None = None
     ) -> Tensor:
         """One value everywhere, by default in this tensor's type."""
-        shape, chosen = shapes.new("new_full", [size], dtype, self._dtype, device)
-        return apply(lambda value: views.expand(converted(value, chosen), shape), fill_value, widen=False).to(chosen)
+        shape, chosen = shapes.new("new_full", [size], dtype, self._dtype)
+        return apply(lambda value: views.expand(converted(value, chosen), shape), fill_value, widen=False).to(
+            chosen, device=device or self.device
+        )
 
     def new_zeros(self, *size: Any, dtype: Any = None, device: Device | str | None = None) -> Tensor:
         """`new_full` of 0."""
@@ -158,7 +166,7 @@ class Basics(TensorBase):
 
     def new_tensor(self, data: Any, *, dtype: Any = None, device: Device | str | None = None) -> Tensor:
         """A copy of `data`, by default in this tensor's type."""
-        return copy_of(data, self._dtype if dtype is None else dtype).to(device=device)
+        return copy_of(data, self._dtype if dtype is None else dtype).to(device=device or self.device)
 
     def type_as(self, other: Tensor) -> Tensor:
         """In the type of `other`."""
