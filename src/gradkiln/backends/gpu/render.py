@@ -253,7 +253,7 @@ class _Renderer:
             self._known.popitem()
 
     def _loop(self, loop: ir.Loop) -> None:
-        start, stop, counter = self._index(loop.start), self._index(loop.stop), self._name("i")
+        start, stop, counter = self._index(loop.start), self._index(loop.stop), self._name("n")
         kind = self._type(_type_of(loop.start.low, max(loop.start.high, loop.stop.high)))
         if loop.unroll:
             self._line(f"#pragma unroll {loop.unroll}")
