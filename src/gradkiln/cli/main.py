@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gradkiln._errors import Error
 from gradkiln._version import VERSION
+from gradkiln.cli.devices import devices_arguments, list_devices
 from gradkiln.cli.models import BUILT_IN
 from gradkiln.cli.train import train
 
@@ -43,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, about, run, add_arguments in (
         ("train", "Train a classifier, and write its weights and metrics.", train, _train_arguments),
         ("export", "Write a run or an MXNet checkpoint as an ONNX file.", _export, _export_arguments),
+        ("devices", "List the devices, and what to install for more.", list_devices, devices_arguments),
     ):
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(run=run)
