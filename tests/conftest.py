@@ -10,6 +10,8 @@ if "GRADKILN_CACHE" not in os.environ:
 os.environ.setdefault("GRADKILN_DEBUG", "poison")
 os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 os.environ.setdefault("POCL_CACHE_DIR", os.path.join(os.environ["GRADKILN_CACHE"], "pocl"))
+if os.environ.get("TEST_THOROUGHNESS", "1") == "1":  # small cases spend their time in PoCL's optimiser
+    os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
 
 
 @pytest.fixture(autouse=True)

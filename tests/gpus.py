@@ -1,0 +1,33 @@
+"""PoCL with the limits of other devices, so that it runs the schedules that those would get."""
+
+from dataclasses import replace
+from functools import cache
+
+from oracle import gpu
+
+import gradkiln as gk
+from gradkiln.kernels.gpu.limits import Limits
+
+LIKENESSES = {
+    "data centre": Limits(units=132, most_threads=1024, local_bytes=48 << 10, most_arguments=256),
+    "laptop": Limits(units=10, most_threads=256, local_bytes=32 << 10, most_arguments=64),
+    "least": Limits(units=1, most_threads=64, local_bytes=16 << 10, most_arguments=64),
+}
+
+
+def altered(**changes):
+    """PoCL under another description."""
+    device = gk.Device(gpu().name)
+    real = device._backend
+    device._backend = type(real)(replace(real.description, **changes), real._device)
+    return device
+
+
+@cache
+def gpu_like(number):
+    """Each likeness in turn. A real GPU is always itself."""
+    if gpu().kind == "gpu":
+        return gpu()
+    limits, own = list(LIKENESSES.values())[number % len(LIKENESSES)], gpu()._backend.description.limits
+    limits = replace(limits, most_arguments=min(limits.most_arguments, own.most_arguments))
+    return gpu_like(number % len(LIKENESSES)) if number >= len(LIKENESSES) else altered(limits=limits)
