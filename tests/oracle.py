@@ -27,6 +27,11 @@ def seeds(count):
     return range(count * THOROUGHNESS)
 
 
+def sample(items, every):
+    """In the usual run, one in so many."""
+    return list(items)[:: every if THOROUGHNESS == 1 else 1]
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 

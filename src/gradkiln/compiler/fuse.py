@@ -69,7 +69,7 @@ class _Fuser:
 
     def run(self) -> dict[Fusion, int]:
         nodes = self._graph.nodes()
-        stored = choose_stored(nodes, self._scopes)
+        stored = choose_stored(nodes, self._scopes, self._schedules.most_arguments)
         if not self._graph.fused:
             stored.update(x for x in nodes if not (x.op.is_view or x.origin.algorithm) and x.op.computes)
         loops = {node.inputs[0]: node for node in nodes if isinstance(node.op, Repeat)}

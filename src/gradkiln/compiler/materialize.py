@@ -25,7 +25,7 @@ class _Expression:
     leaves: frozenset[Node]
 
 
-def choose_stored(nodes: list[Node], scopes: Scopes) -> set[Node]:
+def choose_stored(nodes: list[Node], scopes: Scopes, most_arguments: int) -> set[Node]:
     users = users_of(nodes)
     reads = _reads_of_each_element(nodes, users, scopes)
     stored: set[Node] = set()
@@ -33,7 +33,15 @@ def choose_stored(nodes: list[Node], scopes: Scopes) -> set[Node]:
     # Values that can take the place of a routine's result in memory, since nothing else wants that result.
     epilogues: set[Node] = set()
 
+    def store(node: Node) -> None:
+        stored.add(node)
+        expressions[node] = _Expression(0, 1, frozenset([node]))
+
     for node in nodes:
+        if sum(len(expressions[x].leaves) for x in node.inputs) >= most_arguments and node.op.computes:
+            for operand in node.inputs:
+                if len(expressions[operand].leaves) > 1:
+                    store(operand)
         parts = {x: (expressions[x], node.op.reads(node, number)) for number, x in enumerate(node.inputs)}.values()
         expression = _Expression(
             node.op.work(node) + sum(part.work * times for part, times in parts),
@@ -48,9 +56,9 @@ def choose_stored(nodes: list[Node], scopes: Scopes) -> set[Node]:
         ends_epilogue = node in epilogues and expression.work > 0 and _sole_follower(node, users) is None
 
         if node.op.stored or ends_epilogue or not _worth_recomputing(node, expression, reads[node], users[node]):
-            stored.add(node)
-            expression = _Expression(0, 1, frozenset([node]))
-        expressions[node] = expression
+            store(node)
+        else:
+            expressions[node] = expression
     return stored
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from gradkiln import _debug
 from gradkiln._dtypes import Array
-from gradkiln._errors import UsageError
+from gradkiln._errors import DeviceError, UsageError
 from gradkiln.backends.gpu.arithmetic import Arithmetic
 from gradkiln.backends.gpu.dialects import ENTRY, Dialect
 from gradkiln.backends.gpu.memory import Allocation, Allocator
@@ -93,6 +94,13 @@ class GpuBackend(ABC):
             )
 
     def render(self, kernel: Kernel) -> str:
+        limits = self.description.limits
+        needs = (kernel.threads, kernel.local_bytes, len(kernel.arguments))
+        if any(map(operator.gt, needs, (limits.most_threads, limits.local_bytes, limits.most_arguments))):
+            raise DeviceError(
+                "a kernel needs {} threads, {} bytes of local memory and {} arrays, ".format(*needs)
+                + f"which is more than {self.description.model} has."
+            )
         return render(kernel, self.dialect, self._arithmetic)
 
     def load(self, sources: Sequence[str]) -> list[Any]:
