@@ -66,6 +66,9 @@ class _Fuser:
         self._readers: dict[Node, list[Fusion]] = defaultdict(list)
         self._scopes = Scopes()
         self._row_axes: dict[Node, int | None] = {}
+        # Kernels of single numbers that need no other kernel, and the latest for each stage and kind of number.
+        self._tallies: set[Fusion] = set()
+        self._latest_tally: dict[tuple[int, bool], Fusion] = {}
 
     def run(self) -> dict[Fusion, int]:
         nodes = self._graph.nodes()
@@ -100,7 +103,9 @@ class _Fuser:
         domain = node.inputs[0] if isinstance(node.op, Reduce) else node
         # Putting a value in its place is no operator of its own.
         may_join = self._graph.fused or isinstance(node.op, Copy | Put)
-        for fusion in self._candidates(domain, access) if may_join and not isinstance(node.op, Routine) else ():
+        tally = self._kind_of_tally(node, access)
+        candidates = self._candidates(domain, access, tally) if may_join and not isinstance(node.op, Routine) else ()
+        for fusion in candidates:
             axes = self._embedding(fusion, domain, access)
             if axes is not None and self._fits(fusion, node, axes, access) and not self._closes_cycle(fusion, access):
                 break
@@ -108,7 +113,19 @@ class _Fuser:
             fusion = Fusion(domain.shape, domain.layout, anchor=node if isinstance(node.op, Routine) else None)
             axes, fusion.loop = same_axes(domain.shape), self._scopes.innermost(node)
             self._fusions[fusion] = self._stages[node]
+            if tally:
+                self._tallies.add(fusion)
+                self._latest_tally[tally] = fusion
         self._join(fusion, node, axes, access)
+
+    def _kind_of_tally(self, node: Node, access: _Access) -> tuple[int, bool] | None:
+        """An optimizer has a few such numbers for each parameter. Writes keep apart, as they wait for their readers."""
+        is_number = self._schedules.launches_are_dear and node.size == 1 and not isinstance(node.op, Reduce | Routine)
+        if is_number and all(
+            x.size == 1 and (not x.inputs or self._homes.get(x) in self._tallies) for x in access.reads
+        ):
+            return None if self._scopes.of(node) else (self._stages[node], isinstance(node.op, Copy))
+        return None
 
     def _place_loop(self, node: Node, access: _Access) -> None:
         """A whole loop stands among its neighbours as one fusion, which makes the recordings."""
@@ -149,12 +166,14 @@ class _Fuser:
         finisher = self._homes[node] = self._finishers[fusion]
         finisher.members[node] = _without(fusion.members[node], node.shape)
 
-    def _candidates(self, domain: Node, access: _Access) -> Iterator[Fusion]:
+    def _candidates(self, domain: Node, access: _Access, tally: tuple[int, bool] | None) -> Iterator[Fusion]:
         largest_first = sorted(access.reads, key=lambda leaf: (-leaf.size, -leaf.serial))
         yield from dict.fromkeys(self._homes[leaf] for leaf in largest_first if leaf in self._homes)
         for leaf in largest_first:
             if leaf.size >= domain.size and (leaf.size > 1 or is_state(leaf)):
                 yield from reversed(self._readers[leaf][-_MOST_SIBLINGS:])
+        if tally in self._latest_tally:
+            yield self._latest_tally[tally]
         # In a loop each launch is paid for in every step, so even unrelated work is worth joining.
         if step := self._scopes.innermost(domain):
             yield from reversed(self._readers[step][-_MOST_MEMBERS:])

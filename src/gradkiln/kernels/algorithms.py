@@ -72,6 +72,8 @@ class Schedules(Protocol):
     most_arguments: int
     # Each of them must begin on a multiple of so many bytes.
     alignment: int
+    # Whether starting a kernel costs far more than computing a few numbers.
+    launches_are_dear: bool
 
     def algorithms(self, node: Node) -> Sequence[Algorithm]:
         """The node's algorithm set, in the order of their estimated speed on this node; empty if it needs none."""

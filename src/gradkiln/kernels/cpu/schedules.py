@@ -35,6 +35,7 @@ _WINOGRAD_MARGIN = 1.15
 class CpuSchedules:
     most_arguments = 1 << 30
     alignment = 1
+    launches_are_dear = False
 
     def __init__(self, processor: Processor) -> None:
         self._processor = processor

@@ -33,6 +33,7 @@ _SPARE_ARGUMENTS = 12
 
 class GpuSchedules:
     alignment = WIDEST_ACCESS
+    launches_are_dear = True
 
     def __init__(self, limits: Limits) -> None:
         self._limits, self.most_arguments = limits, limits.most_arguments - _SPARE_ARGUMENTS
