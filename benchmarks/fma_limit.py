@@ -5,7 +5,7 @@ import time
 import numpy as np
 
 from gradkiln import Device, float32
-from gradkiln.backends.backend import Command
+from gradkiln.backends.cpu.commands import Command
 from gradkiln.backends.cpu.target import host
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import lane
