@@ -57,11 +57,11 @@ class Bound:
         order, dense = order_of(array)
         is_own_memory = root is None or np.may_share_memory(array, root.array)
         if dense and is_own_memory and array.flags.aligned and array.dtype == spec.dtype:
-            return Bound((root or Storage(spec.shape, spec.dtype)).part(array, order), value if root else None)
+            return Bound(root.part(array, order), value) if root else Bound(Storage.lent(array, order))
         mirror = Storage(spec.shape, spec.dtype).write(array)
         if root:
             return Bound(mirror, value, value)
-        return Bound(mirror, Tensor._stored(Storage.owning(array)), array)
+        return Bound(mirror, Tensor._stored(Storage.owning(array, exposed=True)), array)
 
     @property
     def spec(self) -> Spec:

@@ -13,7 +13,7 @@ from gradkiln._errors import Error
 from gradkiln.backends.gpu.backend import Address, GpuBackend
 from gradkiln.graph.graph import Role
 from gradkiln.graph.node import Order
-from gradkiln.loops.builder import CACHE_LINE
+from gradkiln.loops.builder import CACHE_LINE, WIDEST_ACCESS
 from gradkiln.loops.index import dense_strides
 from gradkiln.runtime.device import Device
 
@@ -79,6 +79,13 @@ class Storage:
         storage._array, storage.exposed = array, exposed
         return storage
 
+    @staticmethod
+    def lent(array: Array, order: Order | None) -> "Storage":
+        """For the user's array, which is dense in that order."""
+        storage = Storage(array.shape, array.dtype, order)
+        storage._array, storage.exposed = array, True
+        return storage
+
     def like(self, role: Role) -> "Storage":
         """Zeros in the same shape, layout and place."""
         return Storage(self.shape, self.dtype, self.order, role, self.home)
@@ -100,23 +107,55 @@ class Storage:
         """In the logical shape, whatever the layout."""
         if self._array is None or self._ahead is not None:
             with _transfers:
-                array = self._on_host()
+                array = self.memory
                 if self._ahead is not None:
                     self._ahead.download(bytes_of(array), self._copies[self._ahead][0])
                     self._ahead = None
                 return array
         return self._array
 
-    def _on_host(self) -> Array:
+    @property
+    def memory(self) -> Array:
+        """`array` without a transfer, so its elements may be old. It is for questions about addresses and strides."""
         if self._array is None:
             self._array = view_of(allocate(self.nbytes), 0, self.shape, self.dtype, self.order)
         return self._array
 
     def write(self, values: Array | float) -> "Storage":
-        self._on_host()[...] = values
+        self.memory[...] = values
         self._ahead = None
         self.version += 1
         return self
+
+    def assign(self, value: "Array | float | Storage") -> "Storage":
+        """As `write`. A storage that lies alike, on a GPU that this one is used on too, is copied there."""
+        if isinstance(value, Storage) and value.whole is self.whole:
+            value = value.snapshot()  # they may overlap
+        if not isinstance(value, Storage):
+            return self.write(value)
+        gpu = value._gpu
+        is_alike = (value.shape, value.dtype, value.order) == (self.shape, self.dtype, self.order)
+        if gpu is None or not (is_alike and self.nbytes) or self._gpu is not gpu:
+            return self.write(value.array)
+        gpu.copy(self.on(gpu, read=False), value.on(gpu), self.nbytes)
+        self.written_on(gpu)
+        return self
+
+    def snapshot(self) -> "Array | Storage":
+        """A copy for `assign`, made without a transfer."""
+        gpu = self.whole._ahead
+        if gpu is None or not self.nbytes:
+            return self.array.copy()
+        copy = self.like("tensor")
+        gpu.copy(copy.on(gpu, read=False), self.on(gpu), self.nbytes)
+        copy.written_on(gpu)
+        return copy
+
+    @property
+    def _gpu(self) -> GpuBackend | None:
+        """The one that has written it last, or else its home."""
+        backend = None if self.exposed else self.whole._ahead or (self.home and self.home._backend)
+        return backend if isinstance(backend, GpuBackend) else None
 
     def on(self, gpu: GpuBackend, *, read: bool = True) -> Address:
         """Its copy there, which holds its value unless that will not be `read`."""
@@ -161,17 +200,65 @@ def _restored(shape: Shape, dtype: DType, order: Order | None, role: Role, home:
 
 
 class _Part(Storage):
+    """On a GPU it lies in the whole's copy. It has a copy of its own if kernels could not use that place, and if
+    the whole is exposed, so that only the part is moved.
+    """
+
     __slots__ = ("_whole",)
 
     def __init__(self, whole: Storage, array: Array, order: Order | None) -> None:
         self._whole, self._array = whole, array
         self.shape, self.dtype, self.order, self.role = array.shape, array.dtype, order, whole.role
         self.home, self._copies, self._ahead = whole.home, {}, None
-        self.exposed = whole.exposed = True
 
     @property
     def whole(self) -> Storage:
         return self._whole
+
+    @property
+    def array(self) -> Array:
+        if self._whole._ahead is not None:
+            _ = self._whole.array
+        return self.memory if self._ahead is None else super().array
+
+    def write(self, values: Array | float) -> Storage:
+        if self.nbytes == self._whole.nbytes:
+            super().write(values)
+            self._whole._ahead = None
+            return self
+        _ = self.array
+        return super().write(values)
+
+    def on(self, gpu: GpuBackend, *, read: bool = True) -> Address:
+        if self.exposed or not self.nbytes:
+            return super().on(gpu, read=read)
+        place = self._place(gpu, read=read)
+        if place.offset % WIDEST_ACCESS == 0:
+            return place
+        own = super().on(gpu, read=False)
+        if read:
+            gpu.copy(own, place, self.nbytes)
+        return own
+
+    def _place(self, gpu: GpuBackend, *, read: bool) -> Address:
+        allocation = self._whole.on(gpu, read=read or self.nbytes < self._whole.nbytes).allocation
+        return Address(allocation, self.memory.ctypes.data - self._whole.memory.ctypes.data)
+
+    def written_on(self, gpu: GpuBackend) -> None:
+        if self.exposed:
+            super().written_on(gpu)
+        elif self.nbytes:
+            if gpu in self._copies:
+                gpu.copy(self._place(gpu, read=False), self._copies[gpu][0], self.nbytes)
+            self._whole.written_on(gpu)
+
+    @property
+    def exposed(self) -> bool:
+        return self._whole.exposed
+
+    @exposed.setter
+    def exposed(self, exposed: bool) -> None:
+        self._whole.exposed = exposed
 
     @property
     def version(self) -> int:

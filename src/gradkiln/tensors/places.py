@@ -1,0 +1,31 @@
+"""Where a concrete tensor's elements lie, found without reading them."""
+
+import numpy as np
+
+from gradkiln._dtypes import Array
+from gradkiln.graph.interpreter import evaluate
+from gradkiln.runtime.borrowing import order_of
+from gradkiln.runtime.storage import Storage
+from gradkiln.tensors.base import TensorBase
+from gradkiln.tensors.trace import Trace, recording
+
+
+def storage_of(tensor: TensorBase) -> Storage | None:
+    """Its own, or a part of its root's. None if it has gaps, or is not stored in the type that it shows."""
+    root = tensor._root._storage
+    if root is None or root.dtype != tensor._dtype or root.dtype != tensor._root._dtype:
+        return None
+    if root.exposed and root.order is None and not root.memory.flags.c_contiguous:
+        return None  # it stands for a strided array of the user's
+    if tensor._storage is root:
+        return root
+    with recording(Trace(eager=True)) as trace:
+        node = tensor._lift(trace)
+        array = evaluate([node], {leaf: storage.memory for storage, leaf in trace.states.items()})[0]
+    order, dense = order_of(array)
+    return root.part(array, order) if dense and np.may_share_memory(array, root.memory) else None
+
+
+def value_of(tensor: TensorBase) -> Array | Storage:
+    """For `Storage.assign`: as storage if it lies on a GPU, so that it need not leave it."""
+    return (storage_of(tensor) if tensor._home else None) or tensor._array()
