@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._dtypes import Array, Shape, is_float, uint8
+from gradkiln._dtypes import Array, DType, Shape, is_float, uint8
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.execution.definition import Spec
 from gradkiln.runtime.borrowing import order_of
+from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.host import as_array, is_array
+from gradkiln.tensors.places import storage_of
 from gradkiln.tensors.tensor import Tensor
 
 
@@ -29,6 +31,14 @@ def conforming(what: str, value: Any, spec: Spec) -> Array:
     return array
 
 
+def incoming(what: str, value: Any, shape: Shape, dtype: DType, *, any_type: bool = False) -> Array | Storage:
+    """As `conforming`, but a tensor that fits and lies on a GPU stays there."""
+    storage = storage_of(value) if isinstance(value, Tensor) and value._home else None
+    if storage is not None and (storage.shape, storage.dtype) == (shape, dtype):
+        return storage
+    return conforming(what, value, Spec(shape) if any_type else Spec(shape, dtype))
+
+
 class Bound:
     """Programs use `storage`. It mirrors the caller's memory if that is strided, unaligned or of another type."""
 
@@ -37,14 +47,15 @@ class Bound:
         self.tensor = Tensor._stored(storage) if tensor is None else tensor
 
     @staticmethod
-    def zeros(spec: Spec) -> "Bound":
-        return Bound(Storage(spec.shape, spec.dtype))
+    def zeros(spec: Spec, home: Device | None) -> "Bound":
+        return Bound(Storage(spec.shape, spec.dtype, home=home))
 
     @staticmethod
     def of(what: str, value: Any, spec: Spec, *, written: bool) -> "Bound":
         if not is_array(value):
             raise DTypeError(f"{what} must be an array or a tensor, but is a {type(value).__name__}.")
-        if isinstance(value, Tensor) and (own := value._storage) and Spec(own.shape, own.dtype) == spec:
+        own = value._storage or (value._home and storage_of(value)) if isinstance(value, Tensor) else None
+        if own and Spec(own.shape, own.dtype) == spec:
             return Bound(own, value)
         array, root = conforming(what, value, spec), value._root._storage if isinstance(value, Tensor) else None
         repeats = any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
@@ -84,15 +95,12 @@ class Bound:
             self._mirrored[...] = self.storage.array
 
     def require_writable(self, what: str) -> None:
-        if (
-            not isinstance(self._mirrored, Tensor)
-            and not self.tensor._array().flags.writeable
-            and not self.tensor._view
-        ):
+        own = self.tensor._storage
+        if own is not None and not isinstance(self._mirrored, Tensor) and not own.memory.flags.writeable:
             raise ArgumentError(f"{what} is written to, but is bound to a read-only array.")
 
-    def write(self, values: Array) -> None:
-        self.storage.write(values)
+    def write(self, values: Array | Storage) -> None:
+        self.storage.assign(values)
         self.push()
 
     def viewed(self, shape: Shape) -> "Bound":
@@ -100,8 +108,8 @@ class Bound:
         old = self.storage.shape
         if shape == old:
             return self
-        if not self.is_mirror and self.storage.array.flags.c_contiguous:
-            return Bound(self.storage.part(self.storage.array.reshape(-1)[: math.prod(shape)].reshape(shape), None))
+        if not self.is_mirror and self.storage.memory.flags.c_contiguous:
+            return Bound(self.storage.part(self.storage.memory.reshape(-1)[: math.prod(shape)].reshape(shape), None))
         if len(shape) != len(old) or any(map(operator.gt, shape, old)):
             raise ShapeError(
                 f"an array of {old} can be viewed as {shape} only if it is row-major and of the graph's type."
@@ -118,7 +126,7 @@ def refuse_overlap(written: Mapping[str, Bound], read: Mapping[str, Bound]) -> N
             if other != what and np.shares_memory(memory, arrays[other].tensor._array()):
                 raise ArgumentError(f"{what} and {other} share memory, but one of them is written to.")
     spans = sorted(
-        (x.storage.array.ctypes.data, x.storage.nbytes, what, what in written)
+        (x.storage.memory.ctypes.data, x.storage.nbytes, what, what in written)
         for what, x in arrays.items()
         if x.storage.nbytes
     )
@@ -132,5 +140,5 @@ def refuse_overlap(written: Mapping[str, Bound], read: Mapping[str, Bound]) -> N
 
 def in_block(block: Storage, spec: Spec) -> Bound:
     assert block.dtype == uint8
-    array = block.array[: math.prod(spec.shape) * spec.dtype.itemsize].view(spec.dtype).reshape(spec.shape)
+    array = block.memory[: math.prod(spec.shape) * spec.dtype.itemsize].view(spec.dtype).reshape(spec.shape)
     return Bound(block.part(array, None))

@@ -16,7 +16,9 @@ from gradkiln.execution.definition import Definition, Spec, by_name, listed, req
 from gradkiln.execution.placement import Placement
 from gradkiln.execution.pool import Pool
 from gradkiln.execution.recording import Marks
+from gradkiln.runtime.device import Device
 from gradkiln.runtime.selection.policy import Policy
+from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.tensor import Tensor
 
 _REQUESTS = ("write", "add", "null")
@@ -50,16 +52,19 @@ class Binding:
     def has_gradients(self) -> bool:
         return bool(self.gradients or self.value_gradients)
 
-    def require_memory(self, outputs: Iterable[Spec]) -> None:
+    def require_memory(self, outputs: Iterable[Storage]) -> None:
         """Before any is allocated."""
-        groups = {"arguments and states": self.arrays, "gradients": self.gradients}
-        bill = {name: sum(x.nbytes for x in {x.storage for x in group.values()}) for name, group in groups.items()}
-        bill["outputs"] = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in outputs)
-        if sum(bill.values()) > usable_memory():
-            parts = ", ".join(f"{name} {nbytes / 1e9:,.1f} GB" for name, nbytes in bill.items())
-            raise OutOfMemoryError(
-                f"this executor needs more than the {usable_memory() / 1e9:,.1f} GB that there is: {parts}."
-            )
+        groups = {
+            "arguments and states": {x.storage for x in self.arrays.values()},
+            "gradients": {x.storage for x in self.gradients.values()},
+            "outputs": set(outputs),
+        }
+        for home in {x.home for group in groups.values() for x in group}:
+            bill = {name: sum(x.nbytes for x in group if x.home == home) for name, group in groups.items()}
+            room, owner = (home.memory, f"{home} has") if home else (usable_memory(), "there is")
+            if sum(bill.values()) > room:
+                parts = ", ".join(f"{name} {nbytes / 1e9:,.1f} GB" for name, nbytes in bill.items())
+                raise OutOfMemoryError(f"this executor needs more than the {room / 1e9:,.1f} GB that {owner}: {parts}.")
 
     def require_same_weights(self) -> None:
         for name, tensor in self.definition.owned.items():
@@ -100,6 +105,7 @@ def given_arrays(definition: Definition, args: Any, args_grad: Any, grad_req: An
 
 def new_arrays(
     definition: Definition,
+    placement: Placement,
     grad_req: Any,
     shared: Binding | None,
     shared_names: Collection[str],
@@ -128,14 +134,15 @@ def new_arrays(
             return borrowed("array", shared.arrays, name)
         if name in definition.owned:
             return Bound.of(repr(name), definition.owned[name], specs[name], written=name in auxiliary)
-        return _from_buffer(None if name in auxiliary else entries, name, specs[name])
+        return _from_buffer(None if name in auxiliary else entries, name, specs[name], placement.home_of(name))
 
     def gradient(name: str) -> Bound:
         if shared is not None and name in shared_names:
             return borrowed("gradient of", shared.gradients, name)
         if name in definition.owned and entries is None:
-            return Bound(arrays[name].storage.like("gradient"))
-        return _from_buffer(entries, f"grad of {name}", specs[name])
+            own = arrays[name].storage
+            return Bound(Storage(own.shape, own.dtype, own.order, "gradient", placement.home_of(name)))
+        return _from_buffer(entries, f"grad of {name}", specs[name], placement.home_of(name))
 
     arrays = {name: array(name) for name in specs}
     binding = Binding(definition, arrays, {name: gradient(name) for name in requests}, requests)
@@ -144,7 +151,7 @@ def new_arrays(
     return binding
 
 
-def _from_buffer(entries: dict[str, Any] | None, key: str, spec: Spec) -> Bound:
+def _from_buffer(entries: dict[str, Any] | None, key: str, spec: Spec, home: Device | None) -> Bound:
     if entries is not None and key in entries:
         entry = entries[key]
         if not isinstance(entry, Tensor) or entry.dtype != spec.dtype:
@@ -160,13 +167,15 @@ def _from_buffer(entries: dict[str, Any] | None, key: str, spec: Spec) -> Bound:
             RuntimeWarning,
             stacklevel=user_frame()[1] + 1,
         )
-    bound = Bound.zeros(spec)
+    bound = Bound.zeros(spec, home)
     if entries is not None:
         entries[key] = bound.tensor
     return bound
 
 
-def reshaped_arrays(old: Binding, shapes: Mapping[str, Shape], partial_shaping: bool, allow_up_sizing: bool) -> Binding:
+def reshaped_arrays(
+    old: Binding, placement: Placement, shapes: Mapping[str, Shape], partial_shaping: bool, allow_up_sizing: bool
+) -> Binding:
     require_known("argument", shapes, old.definition.arguments)
     definition = old.definition.changed(shapes)
 
@@ -178,7 +187,7 @@ def reshaped_arrays(old: Binding, shapes: Mapping[str, Shape], partial_shaping: 
             return bound.viewed(now)
         if not allow_up_sizing:
             raise ShapeError(f"{name!r} would grow from {was} to {now}. Pass allow_up_sizing=True to get new memory.")
-        return Bound.zeros(definition.specs[name])
+        return Bound.zeros(definition.specs[name], placement.home_of(name))
 
     arrays, gradients = ({name: fitted(name, x) for name, x in group.items()} for group in (old.arrays, old.gradients))
     return Binding(definition, arrays, gradients, old.requests)

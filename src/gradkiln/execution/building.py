@@ -1,7 +1,7 @@
 """From a recording and an executor's arrays to its compiled passes in that mode."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from gradkiln._dtypes import Array
 from gradkiln._errors import ShapeError
@@ -14,6 +14,7 @@ from gradkiln.execution.segments import Gradient, Partition, late_leaf
 from gradkiln.graph.graph import Input
 from gradkiln.graph.node import Node
 from gradkiln.runtime.selection.chooser import PolicyChooser
+from gradkiln.runtime.selection.policy import Path
 from gradkiln.runtime.storage import Storage
 
 
@@ -29,6 +30,8 @@ class Mode:
     outputs: dict[str, Storage]
     inputs: dict[str, Storage]
     gradients: dict[str, Storage]
+    # The gradients of scalar outputs that are given none. They are kept, so that a GPU gets them only once.
+    ones: dict[Node, Storage] = field(default_factory=dict)
 
 
 def build(
@@ -36,9 +39,9 @@ def build(
 ) -> Mode:
     _require_bound_outputs(recording, binding)
     states, changed = _states(recording, binding, settings, differentiates)
-    outputs = {name: _storage(binding.values, name, node) for name, node in recording.values.items()}
+    outputs = {name: _storage(binding.values, name, recording, node) for name, node in recording.values.items()}
     entering = recording.entering if shows_inputs else {}
-    inputs = {f"{layer}_{key}": Storage(node.shape, node.dtype) for (layer, key), node in entering.items()}
+    inputs = {f"{layer}_{key}": recording.storage_for(node) for (layer, key), node in entering.items()}
     results = [(node, binding.outputs[name].storage) for name, node in recording.outputs.items()]
     results += zip(
         [*recording.values.values(), *entering.values()], [*outputs.values(), *inputs.values()], strict=False
@@ -50,21 +53,26 @@ def build(
     if differentiates:
         for name, node in recording.user_gradients.items():
             upstreams.append((node, slot := late_leaf(node.shape, node.dtype)))
-            states[slot] = _storage(binding.user_gradients, name, node)
+            states[slot] = _storage(binding.user_gradients, name, recording, node)
         for name, bound in binding.gradients.items():
             wanted.append(Gradient(recording.leaves[name], bound.storage, adds=binding.requests[name] == "add"))
         readable = binding.value_gradients.keys() & recording.values.keys()
         wanted += [Gradient(recording.values[name], binding.value_gradients[name].storage) for name in sorted(readable)]
         for (layer, key), node in reversed(recording.entering.items()):
-            shown[f"{layer}_backward_{key}"] = Gradient(node, Storage(node.shape, node.dtype), by_the_way=True)
+            shown[f"{layer}_backward_{key}"] = Gradient(node, recording.storage_for(node), by_the_way=True)
 
     partition, trace = Partition(recording, states, results, upstreams, [*wanted, *shown.values()]), recording.trace
     # A custom gradient may read tensors that the forward pass did not.
     states = {node: storage for storage, node in trace.states.items()} | states
-    chooser = PolicyChooser.of(settings.policy, settings.placement.default) if settings.policy else None
-    passes = Passes(partition.segments, states, list(trace.feeds), settings.pool, chooser, settings.fused)
-    if chooser and differentiates == binding.has_gradients:
-        chooser.require_all_applied()
+    applied: set[Path] = set()
+    choosers = {
+        device: replace(PolicyChooser.of(settings.policy, device), applied=applied)
+        for device in settings.placement.devices
+        if settings.policy
+    }
+    passes = Passes(partition.segments, states, list(trace.feeds), settings.pool, choosers, settings.fused)
+    if choosers and differentiates == binding.has_gradients:
+        choosers[settings.placement.default].require_all_applied()
     gradients = {name: gradient.storage for name, gradient in shown.items() if gradient in partition.computed}
     return Mode(passes, list(trace.feeds.values()), trace.draws > 0, heads, changed, outputs, inputs, gradients)
 
@@ -94,5 +102,5 @@ def _states(
     return states, changed
 
 
-def _storage(held: Mapping[str, Bound], name: str, node: Node) -> Storage:
-    return held[name].storage if name in held else Storage(node.shape, node.dtype)
+def _storage(held: Mapping[str, Bound], name: str, recording: Recording, node: Node) -> Storage:
+    return held[name].storage if name in held else recording.storage_for(node)

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradkiln._dtypes import Array, is_float
 from gradkiln._errors import ArgumentError, DTypeError, Error, UsageError
-from gradkiln.execution.arrays import Bound, conforming
+from gradkiln.execution.arrays import Bound, incoming
 from gradkiln.execution.binding import Binding, Settings, reshaped_arrays
 from gradkiln.execution.building import Mode, build
 from gradkiln.execution.definition import Spec, by_name, listed, require_known
@@ -34,7 +34,7 @@ class _Forward:
 
     training: bool
     feeds: list[Array | float]
-    state_before: list[Array]
+    state_before: list[Array | Storage]
     # The pool holds all that the backward pass reads.
     kept: bool
 
@@ -64,11 +64,13 @@ class Executor:
         settings.placement.require_all_used()
         self._devices = {name: recording.device_of(x) for name, x in {**recording.leaves, **recording.outputs}.items()}
         specs = {name: Spec(node.shape, node.dtype) for name, node in recording.outputs.items()}
-        binding.require_memory(specs.values())
+        binding.require_memory(map(recording.storage_for, recording.outputs.values()))
         given = by_name("outputs", outputs, list(specs))
         found = {name: Bound.of(f"output {name!r}", x, specs[name], written=True) for name, x in given.items()}
         # After a reshape, the caller's buffers serve as long as they are large enough.
-        fitting = (name for name, x in binding.outputs.items() if math.prod(specs[name].shape) <= x.storage.array.size)
+        fitting = (
+            name for name, x in binding.outputs.items() if math.prod(specs[name].shape) <= math.prod(x.spec.shape)
+        )
         self._given_outputs = found = found | {
             name: binding.outputs[name].viewed(specs[name].shape) for name in fitting
         }
@@ -78,11 +80,11 @@ class Executor:
         binding.refuse_overlap()
         self._mirrors = [x for x in binding.arrays.values() if x.is_mirror]
         binding.values, binding.user_gradients = (
-            {name: Bound.zeros(Spec(node.shape, node.dtype)) for name, node in nodes.items()}
+            {name: Bound(recording.storage_for(node)) for name, node in nodes.items()}
             for nodes in (recording.values, recording.user_gradients)
         )
         binding.value_gradients = {
-            name: Bound.zeros(x.spec) for name, x in binding.values.items() if is_float(x.spec.dtype)
+            name: Bound.zeros(x.spec, x.storage.home) for name, x in binding.values.items() if is_float(x.spec.dtype)
         }
 
     @property
@@ -178,17 +180,19 @@ class Executor:
         targets = {arrays[name].tensor._root: name for name in values}
         for name, value in values.items():
             arrays[name].require_writable(repr(name))
-            array = conforming(repr(name), value, Spec(arrays[name].spec.shape) if any_type else arrays[name].spec)
+            own = arrays[name].storage
+            array = incoming(repr(name), value, own.shape, own.dtype, any_type=any_type)
             # It may be another of the tensors that are being written, as when two are exchanged.
             is_target = isinstance(value, Tensor) and targets.get(value._root, name) != name
-            checked[name] = array.copy() if is_target else array
+            checked[name] = array if not is_target else array.snapshot() if isinstance(array, Storage) else array.copy()
         for name, array in checked.items():
             arrays[name].write(array)
 
     def reload(self) -> None:
         """Take note of changes that were made, through NumPy, to the arrays of `constants`."""
         for bound in self._binding.arrays.values():
-            bound.storage.version += 1
+            if bound.storage.exposed:
+                bound.storage.version += 1
 
     # Running
 
@@ -214,7 +218,7 @@ class Executor:
             compiled, self._latest = self._compile(training, differentiates), None
             for bound in self._mirrors:
                 bound.pull()
-            before = [bound.storage.array.copy() for bound in compiled.changed]
+            before = [bound.storage.snapshot() for bound in compiled.changed]
             latest = _Forward(training, [fetch() for fetch in compiled.feeds], before, differentiates)
             self._run_forward(compiled, latest)
             generator.calls += compiled.draws
@@ -274,14 +278,23 @@ class Executor:
         outputs = self._binding.outputs
         is_one = given is not None and not isinstance(given, list | tuple | Mapping)
         values = by_name("head_grads", [given] if is_one else given or None, list(outputs))
+        likes = {name: outputs[name].storage for name in values}
         arrays = {
-            name: conforming(f"the gradient of {name!r}", x, Spec(outputs[name].spec.shape))
-            for name, x in values.items()
+            name: incoming(f"the gradient of {name!r}", values[name], like.shape, like.dtype, any_type=True)
+            for name, like in likes.items()
         }
         needed = {name: node for name, node in compiled.heads.items() if compiled.passes.reads(node)}
         if missing := [name for name, node in needed.items() if name not in arrays and node.shape]:
             raise ArgumentError(f"backward() needs the gradient of {listed(missing)}, since that is not a loss.")
-        return {node: Storage(node.shape, node.dtype).write(arrays.get(name, 1)) for name, node in needed.items()}
+        for node in needed.values():
+            if not node.shape and node not in compiled.ones:
+                compiled.ones[node] = Storage((), node.dtype).write(1)
+        return {
+            node: Storage(node.shape, node.dtype, home=likes[name].home).assign(arrays[name])
+            if name in arrays
+            else compiled.ones[node]
+            for name, node in needed.items()
+        }
 
     def set_monitor_callback(self, callback: Callable[[str, Tensor], Any] | None, monitor_all: bool = False) -> None:
         """After each pass, `callback(name, tensor)` is shown what each layer made. None removes it.
@@ -341,7 +354,7 @@ class Executor:
         is then new.
         """
         sizes = {name: Spec(shape).shape for name, shape in shapes.items()}  # type: ignore[arg-type]
-        binding = reshaped_arrays(self._binding, sizes, partial_shaping, allow_up_sizing)
+        binding = reshaped_arrays(self._binding, self._settings.placement, sizes, partial_shaping, allow_up_sizing)
         executor = Executor(replace(binding, outputs=self._given_outputs), self._settings)
         executor.set_monitor_callback(self._monitor, self._monitors_all)
         return executor

@@ -122,7 +122,8 @@ class Graph:
         names = _names("shared_arg_names", shared_arg_names or ())
         require_known("argument", names, self._definition.arguments)
         definition = self._definition.changed(shapes or {}, type_dict) if shapes or type_dict else self._definition
-        return Executor(new_arrays(definition, grad_req, shared, names, shared_buffer), settings, outputs)
+        binding = new_arrays(definition, settings.placement, grad_req, shared, names, shared_buffer)
+        return Executor(binding, settings, outputs)
 
     def _settings(
         self,
@@ -147,7 +148,7 @@ class Graph:
         steady, placement = _names("constants", constants), Placement(device, group2ctx, self._definition.groups)
         require_known("argument or auxiliary state", steady, self._definition.specs)
         pool = Pool() if shared_exec is None else shared_exec._settings.pool
-        return Settings(placement, marks, steady, bool(fuse), checked_policy(algorithms, placement.default), pool)
+        return Settings(placement, marks, steady, bool(fuse), checked_policy(algorithms, *placement.devices), pool)
 
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language. Edges that pass no gradient are dashed."""

@@ -23,7 +23,7 @@ class Passes:
         states: Mapping[Node, Storage],
         feeds: Sequence[Node],
         pool: Pool,
-        chooser: PolicyChooser | None,
+        choosers: Mapping[Device, PolicyChooser],
         fused: bool,
     ) -> None:
         self._programs: list[Program] = []
@@ -34,7 +34,7 @@ class Passes:
         for segment in segments:
             arena, derived = pool.arenas(segment.device, earlier[segment.device])
             earlier[segment.device] += 1
-            graph = replace(segment.graph(), fused=fused)
+            graph, chooser = replace(segment.graph(), fused=fused), choosers.get(segment.device)
             self._programs.append(
                 Program(graph, feeds, {**states, **segment.states}, segment.device, arena, chooser, derived)
             )

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from gradkiln._errors import ArgumentError, DTypeError
 from gradkiln.execution.definition import listed
-from gradkiln.runtime.device import Device, as_device
+from gradkiln.runtime.device import Device, as_device, home_for
 
 
 class Placement:
@@ -28,6 +28,13 @@ class Placement:
         matching = [key for key in self._devices if fnmatchcase(name, key) or fnmatchcase(name, f"{key}.*")]
         self._unused.difference_update(matching)
         return self._devices[matching[-1]] if matching else None
+
+    @property
+    def devices(self) -> list[Device]:
+        return list(dict.fromkeys([self.default, *self._devices.values()]))
+
+    def home_of(self, variable: str) -> Device | None:
+        return home_for(self.of(variable) or self.default)
 
     def require_all_used(self) -> None:
         if self._unused:

@@ -9,7 +9,7 @@ from gradkiln._dtypes import uint8
 from gradkiln.execution.arrays import Bound, in_block
 from gradkiln.execution.definition import Spec
 from gradkiln.runtime.arena import Arena
-from gradkiln.runtime.device import Device
+from gradkiln.runtime.device import Device, home_for
 from gradkiln.runtime.storage import Storage
 
 
@@ -43,7 +43,7 @@ class Pool:
                 (x for x in blocks if x.nbytes >= sizes[name] and x not in used), key=lambda x: x.nbytes, default=None
             )
             if block is None:
-                blocks.append(block := Storage((sizes[name],), uint8))
+                blocks.append(block := Storage((sizes[name],), uint8, home=home_for(devices[name])))
             used.add(block)
             found[name] = in_block(block, specs[name])
         return found

@@ -15,7 +15,7 @@ from gradkiln.graph.graph import Input, input_node
 from gradkiln.graph.node import Node, Order
 from gradkiln.ops.constants import fill
 from gradkiln.ops.views import detach, distinct
-from gradkiln.runtime.device import Device
+from gradkiln.runtime.device import Device, home_for
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors import trees
 from gradkiln.tensors.base import View
@@ -59,7 +59,7 @@ class Recording:
         marks: Marks,
         orders: Mapping[str, Order | None],
     ) -> None:
-        self.trace = trace = Trace(float_type=definition.float_type)
+        self.trace = trace = Trace(float_type=definition.float_type, device=placement.default)
         self._placement, self._marks, self._calls = placement, marks, Counter[str]()
         self.leaves: dict[str, Node] = {}
         # What layers give and take, in the order of their calls. A layer's own node for an input is keyed by both.
@@ -106,6 +106,10 @@ class Recording:
             return self._homes.get(node, self._placement.default)
         return self.cuts[self.segment_of(node)][1]
 
+    def storage_for(self, node: Node) -> Storage:
+        """Zeros, on the node's device."""
+        return Storage(node.shape, node.dtype, home=home_for(self.device_of(node)))
+
     def _around_layer(
         self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
@@ -131,6 +135,7 @@ class Recording:
         device = self._placement.of(layer) or next((self.device_of(x._lift(self.trace)) for x in inputs), None)
         if device is not None and device != self.cuts[-1][1]:
             self.cuts.append((fill(0, (), self.trace.float_type).serial, device))
+            self.trace.device = device
 
     def _leave(self, layer: str, call: str, name: str, node: Node) -> Node:
         marks, names = self._marks, {layer, call, name}

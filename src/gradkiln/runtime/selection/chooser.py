@@ -22,13 +22,17 @@ from gradkiln.runtime.selection.rules import Rules
 _PIN = "algorithm"
 
 
-def checked_policy(given: PolicyLike | None, device: Device) -> Policy | None:
-    """Refuses what cannot be right for any graph."""
+def checked_policy(given: PolicyLike | None, *devices: Device) -> Policy | None:
+    """Refuses what cannot be right for any graph on these devices."""
     if given is None:
         return None
-    policy, backend = as_policy(given), device._backend
-    sets = algorithm_sets(backend.schedules)
-    known = {(backend.name, name, a.parameters, a.name) for name, algorithms in sets.items() for a in algorithms}
+    policy, device = as_policy(given), " and ".join(map(str, devices))
+    known = {
+        (x._backend.name, name, a.parameters, a.name)
+        for x in devices
+        for name, algorithms in algorithm_sets(x._backend.schedules).items()
+        for a in algorithms
+    }
     names, parts = sorted({name for *_, name in known}), [part for _, part in policy._walk()]
     for part in parts:
         pin, patterns = part._pin, [*part._options.get("prefer", ()), *part._options.get("avoid", ())]
@@ -109,7 +113,8 @@ class PolicyChooser:
         if policy._inner is not None:
             rules = replace(rules, inner=policy._inner, inner_path=(*path, "inner"))
         names = [algorithm.name for algorithm in (*self.sets[problem.name], *problem.algorithms)]
-        if pin.type_id == problem.name if isinstance(pin, Descriptor) else pin in names:
+        here = self.device._backend.name, problem.name
+        if (pin.backend, pin.type_id) == here if isinstance(pin, Descriptor) else pin in names:
             rules = replace(rules, pin=pin)
             self.applied.add((*path, _PIN))
         if nested := policy._passes.get(problem.name):
