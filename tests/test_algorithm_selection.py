@@ -212,7 +212,7 @@ def test_profiling_drops_what_fails_or_overruns(monkeypatch):
     clock = [0.0]
 
     class Trial:
-        workspace_size = 0
+        workspace_size, on_gpu = 0, None
 
         def __init__(self, seconds):
             self.seconds = seconds

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from gradkiln import _debug
 from gradkiln._dtypes import Array, DType, Shape
-from gradkiln._errors import ArgumentError, OutOfMemoryError
+from gradkiln._errors import OutOfMemoryError
 from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.limits import usable_memory
 from gradkiln.compiler.choose import Chooser
@@ -17,6 +17,7 @@ from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.loops.index import dense_strides
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
+from gradkiln.runtime.gpu_borrowing import GpuBorrower
 from gradkiln.runtime.table import CommandTable, whole_pages
 
 # For each device: its workers' scratch, then the workspace of a caller who brings none. Its lock makes runs take turns.
@@ -47,10 +48,11 @@ class BorrowingProgram:
     """`graph` has one phase and no checks. Its operands and the targets of its writes are `arrays`, all `borrowed`."""
 
     def __init__(self, graph: Graph, arrays: Sequence[Node], device: Device, chooser: Chooser | None = None) -> None:
-        assert isinstance(device._backend, CpuBackend)
         self._backend, self._arrays = device._backend, list(arrays)
         self._schedule = schedule = compile_graph(graph, self._backend, chooser)
         self._block = _blocks.get(device.name) or _blocks.setdefault(device.name, Arena())
+        # On a GPU, this is run in its place.
+        self.on_gpu = None if device.type == "cpu" else GpuBorrower(schedule, self._arrays, device, self._block)
         self._scratch_stride = whole_pages(schedule.scratch_bytes)
         self._needed = schedule.arena.nbytes + schedule.derived.nbytes
         # Wherever the caller's buffer starts, it has room to begin on a cache line.
@@ -63,8 +65,7 @@ class BorrowingProgram:
 
     def run(self, arrays: Sequence[Array], workspace: Array | None = None) -> None:
         """Each array is aligned and lies as its node says. What is written overlaps nothing. `workspace` is bytes."""
-        if workspace is not None and workspace.size < self.workspace_size:
-            raise ArgumentError(f"the workspace has {workspace.size:,} bytes, but {self.workspace_size:,} are needed.")
+        assert isinstance(self._backend, CpuBackend)
         schedule, scratch_bytes = self._schedule, self._scratch_stride * self._backend.workers
         with self._block.lock:
             if self._table is None:

@@ -11,8 +11,10 @@ from gradkiln._dtypes import Array, DType, Shape, is_float, uint8
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.graph.node import Order
 from gradkiln.runtime.borrowing import order_of
+from gradkiln.runtime.device import Device, home_for
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.host import as_array
+from gradkiln.tensors.places import storage_of
 from gradkiln.tensors.tensor import Tensor
 
 
@@ -35,13 +37,17 @@ class Port:
 
 
 class Loan:
-    """`given` is the caller's memory. `usable` is that too, or a copy if it is strided, unaligned or to convert."""
+    """`given` is the caller's memory. `usable` is that too, or a copy if it is strided, unaligned or to convert.
 
-    __slots__ = ("given", "order", "port", "value")
+    A tensor that a GPU can use where it lies is `resident`. Then `given` serves only for its addresses.
+    """
 
-    def __init__(self, port: Port, value: Any) -> None:
+    __slots__ = ("given", "order", "port", "resident", "value")
+
+    def __init__(self, port: Port, value: Any, *, on_gpu: bool) -> None:
         self.port, self.value = port, value
-        self.given = _elements(port, value)
+        self.resident = _resident(port, value) if on_gpu and isinstance(value, Tensor) else None
+        self.given = _elements(port, value) if self.resident is None else self.resident.memory
         if self.given.shape != port.shape:
             raise ShapeError(f"{port.name} must have shape {port.shape}, but has {self.given.shape}.")
         if self.given.dtype != port.dtype and (port.written or not is_float(self.given.dtype)):
@@ -55,11 +61,16 @@ class Loan:
             return given
         return Storage(port.shape, port.dtype, self.order).write(given).array
 
+    def on_gpu(self) -> Storage:
+        return self.resident or Storage.lent(self.usable(), self.order)
+
     def give_back(self, used: Array) -> None:
         """After a run that wrote to `used`."""
+        if self.resident is not None:
+            return
         if used is not self.given:
             self.given[...] = used
-        if isinstance(self.value, Tensor) and self.port.kind == "array":
+        if isinstance(self.value, Tensor):
             if _has_own_memory(self.value):
                 assert self.value._storage is not None
                 self.value._storage.version += 1
@@ -69,6 +80,32 @@ class Loan:
 
 def _has_own_memory(tensor: Tensor) -> bool:
     return tensor._storage is not None and tensor._storage.dtype == tensor._dtype
+
+
+def _resident(port: Port, tensor: Tensor) -> Storage | None:
+    storage = None if port.kind == "fraction" else storage_of(tensor)
+    if storage is None or not storage.memory.flags.aligned or (port.written and not storage.memory.flags.writeable):
+        return None
+    if port.kind == "buffer":
+        memory = _elements(port, storage.memory)
+        return storage.whole.part(memory, None) if memory.flags.aligned else None
+    return storage if storage.dtype == port.dtype else None
+
+
+def workspace_on(device: Device, value: Any, needed: int) -> tuple[Array, Storage | None]:
+    """Its bytes, and on a GPU its storage. Memory that lies elsewhere would be of no use, so it is refused."""
+    home, storage = value._home if isinstance(value, Tensor) else None, None
+    if home != home_for(device):
+        raise ArgumentError(
+            f"this pass runs on {device}, but the workspace lies on {home or 'the host'}.\n"
+            f'Leave it out, or make one with gk.zeros({needed}, dtype=gk.uint8).to("{device}").'
+        )
+    if home and (storage := storage_of(value)) is None:
+        raise ArgumentError("the workspace must be contiguous memory.")
+    memory = as_bytes("workspace", value if storage is None else storage.memory)
+    if memory.size < needed:
+        raise ArgumentError(f"the workspace has {memory.size:,} bytes, but {needed:,} are needed.")
+    return memory[:needed], storage if needed else None
 
 
 def _elements(port: Port, value: Any) -> Array:

@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 from gradkiln._dtypes import Shape
 from gradkiln._errors import ArgumentError, DTypeError
 from gradkiln.compiler.pipeline import ready_for_choice
-from gradkiln.dnn.passes.arrays import Loan, Port, as_bytes, refuse_overlap
+from gradkiln.dnn.passes.arrays import Loan, Port, refuse_overlap, workspace_on
 from gradkiln.graph.graph import Graph, Phase
 from gradkiln.graph.node import Node, Order
 from gradkiln.kernels.selectable import pass_of
 from gradkiln.ops.elementwise import cast
 from gradkiln.runtime.borrowing import BorrowingProgram, borrowed
 from gradkiln.runtime.device import Device
+from gradkiln.runtime.gpu_borrowing import GpuBorrower
 from gradkiln.runtime.selection.cache import Additions
 from gradkiln.runtime.selection.chooser import PolicyChooser, checked_policy
 from gradkiln.runtime.selection.decision import nothing_available
@@ -89,6 +90,7 @@ class Pass:
     ) -> None:
         self._name, self._operands, self._results = name, list(operands), list(results)
         self._formula, self._device, self._selectable = formula, device, selectable
+        self._on_gpu = device.type != "cpu"
         self._positional = [port.name for port in operands if port.kind == "array"]
         self._names = {port.name for port in operands}
         self._variants: dict[Layouts, _Variant] = {}
@@ -119,12 +121,16 @@ class Pass:
         refuse_inside_trace(self._name)
         loans, layouts = self._borrow(operands, named, out, complete=True)
         _, program = self._variant(layouts, algorithms).choice(algorithms)
-        memory = None if workspace is None else as_bytes("workspace", workspace)
+        memory, lent = None, None
+        if workspace is not None:
+            memory, lent = workspace_on(self._device, workspace, program.workspace_size)
         written = [(loan.port.name, loan.given) for loan in loans if loan and loan.port.written]
         if memory is not None:
-            written.append(("the workspace", memory[: program.workspace_size]))
+            written.append(("the workspace", memory))
         if written:
             refuse_overlap(written, [(x.port.name, x.given) for x in loans if x and not x.port.written])
+        if program.on_gpu:
+            return self._run_on_gpu(program.on_gpu, loans, layouts, lent)
 
         arrays, results = [loan.usable() for loan in loans[: len(self._operands)] if loan], []
         for number, port in enumerate(self._results, len(self._operands)):
@@ -140,6 +146,21 @@ class Pass:
             if loan and loan.port.written:
                 loan.give_back(array)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _run_on_gpu(
+        self, program: GpuBorrower, loans: Sequence[Loan | None], layouts: Layouts, workspace: Storage | None
+    ) -> Any:
+        storages = [
+            loan.on_gpu() if loan else Storage(port.shape, port.dtype, order, home=self._device)
+            for port, loan, order in zip(self._operands + self._results, loans, layouts, strict=True)
+        ]
+        program.run(storages, workspace)
+        results = []
+        for loan, storage in zip(loans, storages, strict=True):
+            if loan and loan.port.written:
+                loan.give_back(storage.memory)
+            results.append(loan.value if loan else Tensor._stored(storage))
+        return results[-1] if len(self._results) == 1 else tuple(results[len(self._operands) :])
 
     def workspace_size(
         self, /, *operands: Any, out: Any = None, algorithms: PolicyLike | None = None, **named: Any
@@ -205,7 +226,7 @@ class Pass:
             value = given.get(port.name, port.default)
             if value is None and complete and port.kind != "buffer":
                 raise DTypeError(f"{self._name} takes {', '.join(self._positional)}, but {port.name} is missing.")
-            loans.append(None if value is None and not complete else Loan(port, value))
+            loans.append(None if value is None and not complete else Loan(port, value, on_gpu=self._on_gpu))
         orders = {port.name: loan.order if loan else None for port, loan in zip(self._operands, loans, strict=True)}
         layouts = list(orders.values())
 
@@ -214,7 +235,7 @@ class Pass:
         if len(outs) != count:
             raise ArgumentError(f"out must be a tuple of {', '.join(self.results)}, with None for any to allocate.")
         for port, value in zip(self._results, outs, strict=True):
-            loans.append(loan := None if value is None else Loan(port, value))
+            loans.append(loan := None if value is None else Loan(port, value, on_gpu=self._on_gpu))
             order = loan.order if loan else orders.get(port.like)
             layouts.append(order if order and len(order) == len(port.shape) else None)
         return loans, tuple(layouts)

@@ -17,7 +17,7 @@ from gradkiln.dnn.recurrent.states import Parts, RecurrentState, StepRecord, Tra
 from gradkiln.dnn.recurrent.weights import RecurrentWeights
 from gradkiln.nn.layers.recurrent_cells import OneStep
 from gradkiln.nn.recurrence.cells import Cell, require_flags
-from gradkiln.runtime.device import Device, as_device
+from gradkiln.runtime.device import Device, as_device, home_for
 from gradkiln.tensors.compiled import Compiled
 from gradkiln.tensors.trace import refuse_inside_trace
 
@@ -111,7 +111,7 @@ class RecurrentLayer:
     def initial_weights(self, *, dtype: Any = None) -> RecurrentWeights:
         """A new set that holds the initial weights, in their own type or in `dtype`: float32 or float16."""
         chosen = self._initial.dtype if dtype is None else dtype
-        return RecurrentWeights(self._layout, chosen)._fill(self._initial._named())
+        return RecurrentWeights(self._layout, chosen, home=home_for(self._device))._fill(self._initial._named())
 
     def zero_weights(self, *, dtype: Any = float32, temporary: bool = False) -> RecurrentWeights:
         """A set of zeros, for gradients or an optimizer's moments.
@@ -119,7 +119,7 @@ class RecurrentLayer:
         Once `gradient` has written to a `temporary` one, the next `forward` recycles it.
         """
         require_flags(temporary=temporary)
-        return RecurrentWeights(self._layout, dtype, temporary)
+        return RecurrentWeights(self._layout, dtype, temporary, home_for(self._device))
 
     def zero_state(self, batch_size: int) -> RecurrentState:
         """Zeros, as a state or as the gradient of one."""

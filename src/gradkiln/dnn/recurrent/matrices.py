@@ -10,11 +10,17 @@ from numpy.lib.array_utils import byte_bounds
 from gradkiln._dtypes import Array, float32, int64, is_float
 from gradkiln._errors import ArgumentError, DTypeError, RangeError, ShapeError
 from gradkiln.tensors.host import as_array, is_array
+from gradkiln.tensors.tensor import Tensor
 
 
-def per_step(name: str, values: Any, steps: int | None = None) -> list[Any]:
-    if is_array(values) and as_array(values).ndim:
-        values = list(as_array(values))
+def readable(value: Any) -> Array:
+    """NumPy's own way to read a tensor would make a GPU take it for changed in every later run."""
+    return value._array() if isinstance(value, Tensor) else as_array(value)
+
+
+def per_step(name: str, values: Any, steps: int | None = None, *, written: bool = False) -> list[Any]:
+    if is_array(values) and (array := as_array(values) if written else readable(values)).ndim:
+        values = list(array)
     if not isinstance(values, Sequence):
         raise DTypeError(f"{name} must be a list with an entry for each step, but is a {type(values).__name__}.")
     if steps is None and not values:
@@ -55,12 +61,13 @@ def windows(
 
     Rows beyond a step's own are taken for a mistake, unless there are offsets or `spare_rows`.
     """
-    matrices, offsets_name = per_step(name, matrices, None if counts is None else len(counts)), f"{name[:-1]}_offsets"
+    matrices = per_step(name, matrices, None if counts is None else len(counts), written=written)
+    offsets_name = f"{name[:-1]}_offsets"
     starts = [0] * len(matrices) if offsets is None else numbers_per_step(offsets_name, offsets, len(matrices))
     found = []
     for step, (matrix, start) in enumerate(zip(matrices, starts, strict=True)):
         label = f"{name}[{step}]"
-        array = writable(label, matrix) if written else as_array(matrix)
+        array = writable(label, matrix) if written else readable(matrix)
         if array.ndim != 2 or array.shape[1] != columns:
             raise ShapeError(f"{label} must be a matrix with {columns} columns, but has shape {array.shape}.")
         count = max(0, len(array) - start) if counts is None else counts[step]

@@ -10,9 +10,8 @@ import numpy as np
 
 from gradkiln._dtypes import Array, float32
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError
-from gradkiln.dnn.recurrent.matrices import per_step
+from gradkiln.dnn.recurrent.matrices import per_step, readable
 from gradkiln.dnn.recurrent.weights import RecurrentWeights
-from gradkiln.tensors.host import as_array
 
 # The hidden state, and an LSTM's cell state.
 Parts: TypeAlias = tuple[Array, ...]
@@ -22,7 +21,7 @@ class RecurrentState:
     """A state, or the gradient of one: float32 copies of `hidden` and, for an LSTM, `cell`, each (rows, features)."""
 
     def __init__(self, hidden: Any, cell: Any = None) -> None:
-        parts = tuple(np.array(as_array(part), float32, order="C") for part in (hidden, cell)[: 1 + (cell is not None)])
+        parts = tuple(np.array(readable(part), float32, order="C") for part in (hidden, cell)[: 1 + (cell is not None)])
         if any(part.ndim != 2 or part.shape != parts[0].shape for part in parts):
             shapes = " and ".join(str(part.shape) for part in parts)
             raise ShapeError(f"a state's matrices must have one shape, (rows, features), but got {shapes}.")
@@ -86,7 +85,7 @@ def checksum(weights: RecurrentWeights) -> int:
     """Of the values, since NumPy can write to them unnoticed."""
     value = 0
     for tensor in weights.tensors:
-        value = zlib.crc32(tensor.numpy().data, value)
+        value = zlib.crc32(tensor._array().data, value)
     return value
 
 

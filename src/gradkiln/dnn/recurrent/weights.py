@@ -9,21 +9,23 @@ import numpy as np
 from gradkiln._dtypes import Array, DType, Shape, float16, float32
 from gradkiln._errors import ArgumentError, DTypeError, RangeError, ShapeError, UsageError
 from gradkiln.dnn.recurrent.layout import Layout
-from gradkiln.dnn.recurrent.matrices import writable
-from gradkiln.tensors.creation import zeros
-from gradkiln.tensors.host import as_array, as_dtype
+from gradkiln.dnn.recurrent.matrices import readable, writable
+from gradkiln.runtime.device import Device
+from gradkiln.runtime.storage import Storage
+from gradkiln.tensors.host import as_dtype
+from gradkiln.tensors.places import value_of
 from gradkiln.tensors.tensor import Tensor
 
 
 class RecurrentWeights:
     """A recurrent layer's weights, or their gradients or moments. A `RecurrentLayer` makes these."""
 
-    def __init__(self, layout: Layout, dtype: Any, temporary: bool = False) -> None:
+    def __init__(self, layout: Layout, dtype: Any, temporary: bool = False, home: Device | None = None) -> None:
         self._layout, self._dtype, self._temporary = layout, as_dtype(dtype), temporary
         if self._dtype not in (float32, float16):
             raise DTypeError(f"a weight set is float32 or float16, not {self._dtype}.")
         self._tensors: dict[str, Tensor] | None = {
-            name: zeros(shape[::-1], dtype=self._dtype) for name, shape in layout.shapes.items()
+            name: Tensor._stored(Storage(shape[::-1], self._dtype, home=home)) for name, shape in layout.shapes.items()
         }
 
     @property
@@ -58,7 +60,8 @@ class RecurrentWeights:
     def write(self, matrix_id: int, matrix: Any, *, offset: tuple[int, int] | None = None) -> None:
         """Set one matrix from `matrix`, or from the part of it that starts at the (row, column) `offset`."""
         own = self._matrix(matrix_id)
-        own[...] = _window(as_array(matrix), offset, matrix_id, own.shape)
+        own[...] = _window(readable(matrix), offset, matrix_id, own.shape)
+        self._storage(self._layout.places[matrix_id][0]).version += 1
 
     def _named(self) -> dict[str, Tensor]:
         if self._tensors is None:
@@ -68,9 +71,14 @@ class RecurrentWeights:
         return self._tensors
 
     def _fill(self, tensors: Mapping[str, Tensor]) -> Self:
-        for name, own in self._named().items():
-            own.numpy()[...] = tensors[name].numpy()
+        for name in self._named():
+            self._storage(name).assign(value_of(tensors[name]))
         return self
+
+    def _storage(self, name: str) -> Storage:
+        storage = self._named()[name]._storage
+        assert storage is not None
+        return storage
 
     def _matrix(self, matrix_id: int) -> Array:
         """In the set's own memory."""
@@ -78,7 +86,7 @@ class RecurrentWeights:
         if not isinstance(matrix_id, Integral) or matrix_id not in places:
             raise ArgumentError(f"this cell has no matrix {matrix_id!r}. Its ids are {', '.join(map(str, places))}.")
         name, first = places[matrix_id]
-        return self._named()[name].numpy().T[first : first + self._layout.hidden_size]
+        return self._storage(name).array.T[first : first + self._layout.hidden_size]
 
 
 def _window(array: Array, offset: Any, matrix_id: int, shape: Shape) -> Array:

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
+from gradkiln._dtypes import Array
 from gradkiln._errors import Error
 from gradkiln.graph.node import Node
 from gradkiln.runtime.borrowing import BorrowingProgram, require_memory
-from gradkiln.runtime.storage import allocate, view_of
+from gradkiln.runtime.storage import Storage, allocate
 
 Candidate = TypeVar("Candidate")
 
@@ -26,22 +28,29 @@ def time_candidates(
     held, noise = sum(x.nbytes for x in nodes), np.random.default_rng(0).uniform(-1, 1, 4099)
     try:
         require_memory(held)
-        arrays = [view_of(allocate(x.nbytes), 0, x.shape, x.dtype, x.order) for x in nodes]
+        storages = [Storage(x.shape, x.dtype, x.order) for x in nodes]
+        arrays = [storage.array for storage in storages]
     except (MemoryError, OSError):
         return []
     for array in arrays:
         array[...] = np.resize(noise.astype(array.dtype), array.shape)
 
+    def on_cpu(program: BorrowingProgram, workspace: Array) -> float:
+        start = time.perf_counter()
+        program.run(arrays, workspace)
+        return time.perf_counter() - start
+
     def seconds_of(program: BorrowingProgram) -> float:
-        require_memory(held + program.workspace_size)
-        workspace = allocate(program.workspace_size)
-        program.run(arrays, workspace)  # makes the code, and warms the caches
+        if program.on_gpu:
+            run = partial(program.on_gpu.seconds, storages)
+        else:
+            require_memory(held + program.workspace_size)
+            run = partial(on_cpu, program, allocate(program.workspace_size))
+        run()  # makes the code, and warms the caches
         # The quickest run is the one that other work on the machine has disturbed least.
         samples: list[float] = []
         while len(samples) < _MOST_RUNS and sum(samples) < _ENOUGH_SECONDS:
-            start = time.perf_counter()
-            program.run(arrays, workspace)
-            samples.append(time.perf_counter() - start)
+            samples.append(run())
         return min(samples)
 
     times = []

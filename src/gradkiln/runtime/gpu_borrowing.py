@@ -1,0 +1,75 @@
+"""Runs a program that owns no memory on a GPU."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from gradkiln.backends.gpu.backend import Address, GpuBackend
+from gradkiln.compiler.pipeline import Schedule
+from gradkiln.graph.node import Node
+from gradkiln.loops.builder import CACHE_LINE
+from gradkiln.runtime.arena import Arena
+from gradkiln.runtime.device import Device
+from gradkiln.runtime.gpu_runner import GpuRunner
+from gradkiln.runtime.storage import Storage
+
+
+class _Runner(GpuRunner):
+    """Its arenas lie in the caller's workspace while there is one."""
+
+    _workspace: Address | None = None
+
+    def use(self, workspace: Address | None) -> None:
+        if workspace != self._workspace:
+            self._workspace = workspace
+            self.unlink()
+        if workspace is not None:
+            self._derived_arena.user = None  # the caller may have written there
+
+    def unlink(self) -> None:
+        super().unlink()
+        self._derived_arena.user = None
+
+    def _link(self) -> dict[Node, Address]:
+        if self._places is None and self._workspace is not None:
+            (allocation, start), self._places = self._workspace, {}
+            start += -start % CACHE_LINE
+            for block in (self._schedule.arena, self._schedule.derived):
+                self._places |= {node: Address(allocation, start + offset) for node, offset in block.offsets.items()}
+                start += block.nbytes
+        return super()._link()
+
+
+class GpuBorrower:
+    """Each run takes a storage for each of `arrays`. `block` serves a caller who brings no workspace."""
+
+    def __init__(self, schedule: Schedule, arrays: Sequence[Node], device: Device, block: Arena) -> None:
+        assert isinstance(device._backend, GpuBackend)
+        self._schedule, self._arrays, self._device, self._gpu = schedule, arrays, device, device._backend
+        self._block = block
+        self._states: dict[Node, Storage] = {}
+        self._runner: _Runner | None = None
+
+    @contextmanager
+    def _ready(self, storages: Sequence[Storage], workspace: Storage | None) -> Iterator[_Runner]:
+        with self._block.lock:
+            self._states.update(zip(self._arrays, storages, strict=True))
+            try:
+                if self._runner is None:
+                    arenas = self._block, Arena()
+                    self._runner = _Runner(self._schedule, self._device, self._gpu, [], self._states, arenas)
+                self._runner.use(None if workspace is None else workspace.on(self._gpu))
+                self._runner.feed([])
+                yield self._runner
+            finally:
+                self._states.clear()
+
+    def run(self, storages: Sequence[Storage], workspace: Storage | None) -> None:
+        with self._ready(storages, workspace) as runner:
+            runner.run(0)
+            if workspace is not None:
+                workspace.written_on(self._gpu)
+
+    def seconds(self, storages: Sequence[Storage]) -> float:
+        """What the device itself spends on one run, after which the results are undefined."""
+        with self._ready(storages, None) as runner:
+            return sum(runner.timed())
