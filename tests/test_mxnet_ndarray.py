@@ -28,8 +28,8 @@ def test_contexts_compare_nest_and_place_arrays():
         assert nd.arange(2).context == current_context() == cpu(1)
     assert current_context() == cpu() and (inner + 1).ctx == inner[0].ctx == cpu(2)
     assert inner.as_in_context(cpu(2)) is inner and inner.as_in_context(cpu()).ctx == cpu()
-    with pytest.raises(gk.Error, match="no device"):
-        nd.zeros(1, gpu())
+    with pytest.raises(gk.Error, match="has no gpu:99"):
+        nd.zeros(1, gpu(99))
 
 
 def test_making_arrays_follows_mxnets_default_types():

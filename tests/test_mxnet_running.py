@@ -97,8 +97,8 @@ def test_contexts_are_checked():
         net.bind(mx.cpu(), there, group2ctx={"far": mx.cpu(3)})
     (y,) = net.bind(mx.cpu(), there, group2ctx={"far": mx.cpu(1)}).forward()
     assert (y.context, y.asnumpy().tolist()) == (mx.cpu(1), [2, 2])
-    with pytest.raises(mx.MXNetError, match="cpu"):
-        net.simple_bind(mx.gpu(), a=(2,))
+    with pytest.raises(mx.MXNetError, match="has no gpu:99"):
+        net.simple_bind(mx.gpu(99), a=(2,))
 
 
 def test_types_and_reshaping_with_an_input_that_is_not_named():

@@ -220,7 +220,8 @@ def simple_bind(
                 nbytes += size * types[name].itemsize
             else:
                 _require_on(contexts.get(groups.get(name, ""), ctx), f"the shared array {key!r}", array)
-    _require_room(nbytes)
+    if not any(x._home for x in (ctx, *contexts.values())):  # the core bills each GPU
+        _require_room(nbytes)
 
     core = graph.simple_bind(
         ctx._device, requests, shared_arg_names=names if shared_exec else (), shared_buffer=buffer, **options

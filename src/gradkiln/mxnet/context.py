@@ -5,12 +5,15 @@ from __future__ import annotations
 from contextvars import ContextVar
 from numbers import Integral
 
-from gradkiln._errors import ArgumentError
-from gradkiln.runtime.device import Device
+from gradkiln._errors import ArgumentError, DeviceError
+from gradkiln.backends.gpu.backend import GpuBackend
+from gradkiln.runtime.device import Device, devices
 
 _TYPE_IDS = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
 
 _entered: ContextVar[tuple[Context, ...]] = ContextVar("contexts", default=())
+# By number. Looking one up asks every driver, which is too slow to do for each operation.
+gpus_in_use: dict[int, Device] = {}
 
 
 class Context:
@@ -39,7 +42,16 @@ class Context:
 
     @property
     def _device(self) -> Device:
-        return Device(f"{'cuda' if self.device_type == 'gpu' else 'cpu'}:{self.device_id}")
+        return self._home or Device(f"cpu:{self.device_id}")
+
+    @property
+    def _home(self) -> Device | None:
+        """Where the storage of its arrays lies."""
+        if self.device_type != "gpu":
+            return None
+        if self.device_id not in gpus_in_use:
+            gpus_in_use[self.device_id] = Device(f"gpu:{self.device_id}")
+        return gpus_in_use[self.device_id]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Context) and (self.device_type, self.device_id) == (other.device_type, other.device_id)
@@ -69,13 +81,21 @@ def cpu_pinned(device_id: int = 0) -> Context:
 
 
 def gpu(device_id: int = 0) -> Context:
-    """A GPU."""
+    """`gk.Device("gpu:0")` is `gpu(0)`, the best GPU, whether CUDA or OpenCL drives it."""
     return Context("gpu", device_id)
 
 
 def num_gpus() -> int:
-    """How many GPUs can be used: none, in this version."""
-    return 0
+    """How many GPUs can be used."""
+    try:
+        return len(devices(kind="gpu"))
+    except DeviceError:
+        return 0
+
+
+def wait_for(device: Device) -> None:
+    if isinstance(backend := device._backend, GpuBackend):
+        backend.finish()
 
 
 def current_context() -> Context:

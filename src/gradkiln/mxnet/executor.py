@@ -7,7 +7,7 @@ from typing import Any
 
 from gradkiln._errors import ArgumentError
 from gradkiln.execution.executor import Executor as CoreExecutor
-from gradkiln.mxnet.context import Context
+from gradkiln.mxnet.context import Context, cpu
 from gradkiln.mxnet.fixed import FixedDict, FixedList
 from gradkiln.mxnet.ndarray import NDArray
 from gradkiln.tensors.tensor import Tensor
@@ -111,11 +111,11 @@ class Executor:
 
     def set_monitor_callback(self, callback: Callable[[str, NDArray], Any] | None, monitor_all: bool = False) -> None:
         """After each pass, `callback(name, array)` sees every layer's outputs; with `monitor_all`, its inputs too."""
-        ctx = self._contexts[0]  # not read through self, which the core executor must not keep alive
+        contexts = self._contexts  # not read through self, which the core executor must not keep alive
 
         def show(name: str, tensor: Tensor) -> None:
             assert callback is not None
-            callback(name, NDArray._of(tensor, ctx))
+            callback(name, NDArray._of(tensor, next(ctx for ctx in (*contexts, cpu()) if ctx._home == tensor._home)))
 
         self._core.set_monitor_callback(show if callable(callback) else callback, monitor_all)
 

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from gradkiln.mxnet import context as _context
 from gradkiln.mxnet.ndarray import calls as _calls, contrib, random
 from gradkiln.mxnet.ndarray.arithmetic import (
     add,
@@ -83,7 +84,9 @@ __all__ = [
 
 
 def waitall() -> None:
-    """Returns at once, since no operation is ever pending."""
+    """Waits until the GPUs have done all queued work. A CPU queues none."""
+    for device in list(_context.gpus_in_use.values()):
+        _context.wait_for(device)
 
 
 def __getattr__(name: str) -> _typing.Callable[..., _typing.Any]:

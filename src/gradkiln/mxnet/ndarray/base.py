@@ -13,6 +13,7 @@ from gradkiln.mxnet.context import Context
 from gradkiln.mxnet.params import TYPE_NAMES
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.host import as_array
+from gradkiln.tensors.places import storage_of, value_of
 from gradkiln.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -65,11 +66,11 @@ class ArrayBase:
         return array
 
     @classmethod
-    def _holding(cls, values: Array, ctx: Context, dtype: DType | None = None) -> NDArray:
+    def _holding(cls, values: Array | Storage, ctx: Context, dtype: DType | None = None) -> NDArray:
         """A copy of `values`, with at least one dimension."""
-        storage = Storage(values.shape or (1,), values.dtype if dtype is None else dtype)
+        storage = Storage(values.shape or (1,), values.dtype if dtype is None else dtype, home=ctx._home)
         with np.errstate(all="ignore"):
-            return cls._of(Tensor._stored(storage.write(values)), ctx)
+            return cls._of(Tensor._stored(storage.assign(values)), ctx)
 
     @property
     def shape(self) -> Shape:
@@ -107,16 +108,20 @@ class ArrayBase:
             raise DTypeError("NumPy gets only copies of an NDArray's elements.")
         return np.asarray(self.asnumpy(), dtype)
 
-    def _read(self, key: tuple[Any, ...]) -> Array:
-        """It may be the array's own memory."""
+    def _read(self, key: tuple[Any, ...], *, fetch: bool = True) -> Array:
+        """It may be the array's own memory. Without `fetch`, only the shape is right for an array on a GPU."""
+        tensor = self._tensor
         try:
-            return self._tensor._array()[key]
+            return (tensor._array() if fetch or not tensor._home else np.broadcast_to(False, tensor.shape))[key]
         except (IndexError, TypeError, ValueError) as error:
             raise RangeError(f"this index does not fit an array of shape {self.shape}: {error}.") from None
 
     def _write(self, key: tuple[Any, ...], value: Any) -> None:
         """Touches only the chosen elements, so that filling a batch row by row takes linear time."""
-        values = value._tensor._array() if isinstance(value, ArrayBase) else as_array(value)
+        source = value._tensor if isinstance(value, ArrayBase) else value
+        if self._tensor._home and self._overwrite(key, source):
+            return
+        values = source._array() if isinstance(source, Tensor) else as_array(source)
         memory, storage = self._tensor._array(), self._tensor._root._storage
         assert storage is not None
         # A view of a storage in another layout may have been gathered into a copy.
@@ -132,3 +137,16 @@ class ArrayBase:
             storage.write(storage.array)  # NumPy skips the copy, and the version rises
         else:
             self._tensor.copy_(Tensor._stored(Storage.owning(memory)))
+
+    def _overwrite(self, key: tuple[Any, ...], source: Any) -> bool:
+        """Tries to write one unbroken run of an array on a GPU, which needs none of its old elements on the host."""
+        if not all(x is Ellipsis or type(x) is int or (isinstance(x, slice) and x.step is None) for x in key):
+            return False
+        values = value_of(source) if isinstance(source, Tensor) else as_array(source)
+        if values.shape not in ((), self._read(key, fetch=False).shape):
+            return False
+        if (target := storage_of(self._tensor if key == (...,) else self._tensor[key])) is None:
+            return False
+        with np.errstate(all="ignore"):
+            target.assign(values)
+        return True

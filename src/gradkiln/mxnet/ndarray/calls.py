@@ -13,6 +13,7 @@ from gradkiln.mxnet import operators  # noqa: F401
 from gradkiln.mxnet.attributes import apply, declared_attributes, input_names, read_attributes
 from gradkiln.mxnet.context import Context, usable_context
 from gradkiln.mxnet.ndarray.base import ArrayBase
+from gradkiln.mxnet.ndarray.offloading import apply_on
 from gradkiln.mxnet.registry import DEFINITIONS, Definition
 from gradkiln.tensors.tensor import Tensor
 
@@ -54,7 +55,10 @@ def call(operator: str, /, *args: Any, out: Any = None, name: str | None = None,
     ctx, tensors = usable_context(ctx), [None if x is None else _operand(operator, x) for x in inputs]
     token = current_layer.set(name or current_layer.get())
     try:
-        results = apply(definition, attributes, tensors, False)
+        gpu = ctx._home
+        results = (
+            apply_on(gpu, definition, attributes, tensors) if gpu else apply(definition, attributes, tensors, False)
+        )
     finally:
         current_layer.reset(token)
     if targets is not None:
@@ -110,7 +114,7 @@ def _deliver(operator: str, results: Sequence[Tensor], targets: Sequence[Any]) -
         if result.dtype != target._tensor.dtype:
             raise DTypeError(f"{operator} gives {result.dtype}, but the array to hold it is {target._tensor.dtype}.")
     for result, target in zip(results, targets, strict=True):
-        target._write((...,), result._array())
+        target._write((...,), result)
 
 
 def as_function(operator: str) -> Callable[..., Any]:

@@ -7,13 +7,13 @@ import numpy as np
 
 from gradkiln._dtypes import Shape
 from gradkiln._errors import ArgumentError, DTypeError, OutOfMemoryError, ShapeError
-from gradkiln.backends.cpu.limits import usable_memory
 from gradkiln.mxnet.context import Context, usable_context
 from gradkiln.mxnet.ndarray.base import element_type
 from gradkiln.mxnet.ndarray.calls import call
 from gradkiln.mxnet.ndarray.ndarray import NDArray, require_dense
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.host import as_array
+from gradkiln.tensors.places import value_of
 from gradkiln.tensors.shapes import whole_numbers
 from gradkiln.tensors.tensor import Tensor
 
@@ -23,8 +23,9 @@ SURELY_FITS = 1 << 28
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
     """A copy. An NDArray keeps its type, but anything else becomes float32, NumPy's integers and doubles too."""
-    if dtype is None and isinstance(source_array, NDArray):
-        dtype = source_array.dtype
+    if isinstance(source_array, NDArray):
+        dtype = element_type(source_array.dtype if dtype is None else dtype)
+        return NDArray._holding(value_of(source_array._tensor), usable_context(ctx), dtype)
     return NDArray._holding(as_array(source_array), usable_context(ctx), element_type(dtype))
 
 
@@ -39,10 +40,11 @@ def checked_shape(shape: Any) -> Shape:
 def zeros(shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None) -> NDArray:
     """Zeros."""
     require_dense(stype)
-    storage = Storage(checked_shape(shape), element_type(dtype))
-    if storage.nbytes > SURELY_FITS and storage.nbytes > usable_memory():
+    ctx = usable_context(ctx)
+    storage = Storage(checked_shape(shape), element_type(dtype), home=ctx._home)
+    if storage.nbytes > SURELY_FITS and storage.nbytes > ctx._device.memory:
         raise OutOfMemoryError(f"an array of shape {storage.shape} needs {storage.nbytes:,} bytes, which is too many.")
-    return NDArray._of(Tensor._stored(storage), usable_context(ctx))
+    return NDArray._of(Tensor._stored(storage), ctx)
 
 
 def empty(shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None) -> NDArray:

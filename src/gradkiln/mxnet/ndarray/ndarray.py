@@ -7,14 +7,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from gradkiln._dtypes import is_element_type
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError
-from gradkiln.mxnet.context import Context, usable_context
+from gradkiln.mxnet.context import Context, usable_context, wait_for
 from gradkiln.mxnet.ndarray import arithmetic
 from gradkiln.mxnet.ndarray.base import ArrayBase, element_type, host_key
 from gradkiln.mxnet.ndarray.calls import as_function, call
 from gradkiln.mxnet.operators.tensors.reshaping import decoded_shape
 from gradkiln.mxnet.registry import DEFINITIONS
 from gradkiln.tensors import indexing
+from gradkiln.tensors.places import value_of
 from gradkiln.tensors.shapes import whole_numbers
 
 # Operators that are methods too, with the array as their first input.
@@ -81,7 +83,9 @@ class NDArray(ArrayBase):
         return int(self.asscalar())
 
     def wait_to_read(self) -> None:
-        """Returns at once, since no operation is ever pending."""
+        """Waits until its GPU, if it lies on one, has done all queued work."""
+        if home := self._tensor._home:
+            wait_for(home)
 
     wait_to_write = wait_to_read
 
@@ -89,11 +93,11 @@ class NDArray(ArrayBase):
         if isinstance(key, slice) and key == slice(None):
             return self
         parts = host_key(key)
-        values = self._read(parts)
+        values = self._read(parts, fetch=False)
         is_basic = not any(isinstance(part, np.ndarray | bool | np.bool_) for part in parts)
         if is_basic and _is_one_run(indexing.parse(parts, self.shape), self.shape):
             return self._of(self._tensor[parts] if values.shape else self._tensor[parts].view(1), self._ctx)
-        return self._holding(values, self._ctx)
+        return self._holding(self._read(parts) if self._tensor._home else values, self._ctx)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._write(host_key(key), value)
@@ -103,6 +107,8 @@ class NDArray(ArrayBase):
         chosen = element_type(dtype)
         if not copy and chosen == self._tensor.dtype:
             return self
+        if self._tensor._home and is_element_type(chosen) and is_element_type(self._tensor.dtype):
+            return call("Cast", self, dtype=chosen.name)
         return self._holding(self._tensor._array(), self._ctx, chosen)
 
     def copy(self) -> NDArray:
@@ -112,7 +118,7 @@ class NDArray(ArrayBase):
     def copyto(self, other: NDArray | Context) -> NDArray:
         """Overwrites an array of the same shape, converting to its type; or makes a copy in a context."""
         if isinstance(other, Context):
-            return self._holding(self._tensor._array(), usable_context(other))
+            return self._holding(value_of(self._tensor), usable_context(other))
         if not isinstance(other, NDArray):
             raise DTypeError(f"copyto takes an NDArray or a context, but got a {type(other).__name__}.")
         if other.shape != self.shape:

@@ -19,7 +19,10 @@ def _drawn(draw: Callable[..., Tensor], shape: Any, dtype: Any, ctx: Context | N
         raise ArgumentError(f"out must be an NDArray, but is a {type(out).__name__}.")
     sizes: Shape = checked_shape(shape) if shape is not None else (1,) if out is None else out.shape
     values = draw(sizes, element_type(out.dtype if dtype is None and out is not None else dtype))
-    return NDArray._of(values, usable_context(ctx)) if out is None else full(sizes, values, ctx, dtype, out)
+    if out is not None:
+        return full(sizes, values, ctx, dtype, out)
+    ctx = usable_context(ctx)
+    return NDArray._of(values.to(ctx._device), ctx)
 
 
 def _numbers(*parameters: Any) -> list[float]:
