@@ -9,9 +9,10 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend import base
 
 from gradkiln._dtypes import Array
-from gradkiln._errors import ArgumentError, FileError
+from gradkiln._errors import ArgumentError, Error, FileError
 from gradkiln.onnx.definition import define, reporting
 from gradkiln.onnx.network import Network
+from gradkiln.runtime.device import Device, as_device
 
 
 class Prepared(base.BackendRep):
@@ -47,11 +48,11 @@ class Backend(base.Backend):
         """The model, ready to `run`. It decides itself whether dropout and batch norm train."""
         # ONNX's test runner passes its tolerances on.
         _refuse_options({name: value for name, value in kwargs.items() if name not in ("rtol", "atol")})
-        if not cls.supports_device(device):
-            raise ArgumentError(f'this backend runs on "CPU", not on {device!r}.')
+        chosen = _device(device)
         with reporting("this model"):
             network = Network(define(copy.deepcopy(model), None))
         network._file_decides_mode = True
+        network._run_on(chosen)
         return Prepared(network)
 
     @classmethod
@@ -76,8 +77,17 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Whether models can run on "CPU", "CUDA" or the like."""
-        return device in ("CPU", "CPU:0")
+        """Whether models can run on it here. It has a name of ONNX's, such as "CUDA:1", or of `gk.Device`'s."""
+        try:
+            _device(device)
+        except Error:
+            return False
+        return True
+
+
+def _device(name: str) -> Device:
+    is_onnx_name = isinstance(name, str) and name.partition(":")[0] in ("CPU", "CUDA")
+    return as_device(name.lower() if is_onnx_name else name)
 
 
 def _declare(name: str, dtype: np.dtype, shape: Sequence[int]) -> ValueInfoProto:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,7 +33,9 @@ from gradkiln.onnx.running import Interpreter, Value
 from gradkiln.onnx.steps import body_from
 from gradkiln.onnx.structure import all_nodes, unused_name
 from gradkiln.onnx.weights import Usage, untie_merged
+from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
+from gradkiln.tensors.compiled import Compiled
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.trace import active, compiling
@@ -146,6 +149,11 @@ class Network(Module):
                 return super().__call__(*arguments)
             except _InputsDecide as needed:
                 model.specialised.update(needed.names)
+
+    def _run_on(self, device: Device) -> None:
+        """Even if it has no weights to say where it lies."""
+        self.to(device)
+        object.__setattr__(self, "_compiled", Compiled(partial(Module.__call__, self), device, type(self).__name__))
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         return self._interpret(by_name(self.input_names, args, kwargs))[0]
