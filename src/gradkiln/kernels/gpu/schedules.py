@@ -1,6 +1,6 @@
 """The GPU's algorithm sets."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,19 +9,18 @@ from gradkiln.kernels.algorithms import Algorithm, Attribute, Routine
 from gradkiln.kernels.composed import DEFORMABLE_MATMUL, IM2COL, NAIVE_CONVOLUTION, NAIVE_MATMUL
 from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.kernels.gpu import loop_nest, ordering, products
+from gradkiln.kernels.gpu.attention import attention_algorithms
 from gradkiln.kernels.gpu.limits import Limits
 from gradkiln.kernels.products import Products, direct_convolution, is_depthwise, tiled_matmul
 from gradkiln.kernels.sampling import sampled_product
 from gradkiln.loops.builder import WIDEST_ACCESS, Builder
-from gradkiln.ops.attention import HEADS_INSIDE, AttentionPass
-from gradkiln.ops.concatenation import concatenate
+from gradkiln.ops.attention import AttentionPass
 from gradkiln.ops.convolution import ConvolutionPass
 from gradkiln.ops.deformable import DeformableDataGradient, DeformablePass
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.indexing import Scatter
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ordering import Argsort, Cumsum
-from gradkiln.ops.views import permute, reshape
 
 # The tiles, and so the order of additions, follow the number of rows.
 _BY_BATCH = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
@@ -52,7 +51,7 @@ class GpuSchedules:
             Scatter: [Algorithm("sorted", partial(ordering.scatter, limits))],
             Cumsum: [Algorithm("ordered", partial(ordering.running_sum, limits))],
             Argsort: [Algorithm("ranked", partial(ordering.argsort, limits))],
-            AttentionPass: [Algorithm("plain", _plain_attention)],
+            AttentionPass: attention_algorithms(limits),
         }
 
     def algorithms(self, node: Node) -> Sequence[Algorithm]:
@@ -79,8 +78,3 @@ class GpuSchedules:
         else:
             assert isinstance(anchor.op, Routine)
             anchor.op.emit(k, anchor, body)
-
-
-def _plain_attention(node: Node, steady: Container[Node]) -> Node:
-    assert isinstance(node.op, AttentionPass)
-    return concatenate([reshape(permute(part, HEADS_INSIDE), (-1,)) for part in node.op.parts(node.inputs)], 0)

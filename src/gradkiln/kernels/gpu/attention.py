@@ -1,0 +1,236 @@
+"""Attention without a score matrix.
+
+A work group holds a tile of one sequence and streams the other past it in blocks. The forward pass and the queries'
+gradient hold queries; the gradient of keys and values holds keys. So each result has one writer, and needs no atomics.
+"""
+
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from gradkiln._dtypes import int32
+from gradkiln.graph.node import Node, ancestors, substitute
+from gradkiln.kernels.algorithms import Algorithm, Attribute, Routine
+from gradkiln.kernels.fusion import FusedBody
+from gradkiln.kernels.gpu.attention_tile import AttentionTile, Rows, Sums
+from gradkiln.kernels.gpu.attention_tiling import AttentionTiling, Sizes, choose_tiling
+from gradkiln.kernels.gpu.limits import WIDEST_VECTOR, Limits, vector_width
+from gradkiln.kernels.products import describing
+from gradkiln.loops.builder import Builder
+from gradkiln.loops.functions import exp
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel
+from gradkiln.loops.values import (
+    Value,
+    gathered,
+    index_value,
+    literal,
+    minimum,
+    multiply_add,
+    pick,
+    select,
+    within,
+)
+from gradkiln.ops.attention import HEADS_INSIDE, AttentionForward, AttentionKeyValueGradient, AttentionPass
+from gradkiln.ops.concatenation import concatenate
+from gradkiln.ops.constants import filled_with
+from gradkiln.ops.random import draw
+from gradkiln.ops.views import permute, reshape
+
+
+def attention_algorithms(limits: Limits) -> list[Algorithm]:
+    def tiling(node: Node) -> AttentionTiling | None:
+        return choose_tiling(Sizes.of(_pass_of(node), node), limits)
+
+    def streamed(node: Node, steady: Container[Node]) -> Node:
+        chosen = tiling(node)
+        assert chosen is not None
+        routine = StreamedAttention(operation=_pass_of(node), tiling=chosen, **describing(node))
+        return Node(routine, node.inputs, node.shape, node.dtype)
+
+    # Small batches get smaller tiles, and the blocks decide when sums are rescaled.
+    attributes = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
+    return [
+        Algorithm("streamed", streamed, lambda x: tiling(x) is not None, attributes | Attribute.USABLE_DEPEND_ON_SHAPE),
+        Algorithm("plain", _plain, attributes=attributes),
+    ]
+
+
+def _pass_of(node: Node) -> AttentionPass:
+    assert isinstance(node.op, AttentionPass)
+    return node.op
+
+
+def _plain(node: Node, steady: Container[Node]) -> Node:
+    parts = [reshape(permute(part, HEADS_INSIDE), (-1,)) for part in _pass_of(node).parts(node.inputs)]
+    result = concatenate(parts, 0)
+    # The compiler has taken composite operators apart already, and will not do it for these.
+    made = ancestors([result], lambda x: x.serial > node.serial)
+    return substitute([result], made, lambda x, _: x.op.decompose(x) or x)[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamedAttention(Routine):
+    operation: AttentionPass
+    tiling: AttentionTiling
+
+    takes_epilogue = False
+
+    def reads(self, node: Node, operand: int) -> float:
+        sizes, holds_keys = Sizes.of(self.operation, node), isinstance(self.operation, AttentionKeyValueGradient)
+        if operand in (3, 4, 5):
+            times = 1
+        elif (operand in (1, 2)) != holds_keys:
+            times = ceil_div(sizes.held, self.tiling.held) * len(sizes.compared)
+        else:
+            times = 1 if self.tiling.resident else ceil_div(sizes.streamed, self.tiling.block)
+        return times * node.inputs[operand].size / node.size
+
+    def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
+        group = _Group(k, node, body, self)
+        (group.forward if isinstance(self.operation, AttentionForward) else group.backward)()
+
+
+class _Group:
+    def __init__(self, k: Builder, node: Node, body: FusedBody, routine: StreamedAttention) -> None:
+        self.k, self.node, self.body, self.operation = k, node, body, routine.operation
+        self.settings, self.sizes = routine.operation.settings, Sizes.of(routine.operation, node)
+        self.holds_keys = isinstance(routine.operation, AttentionKeyValueGradient)
+        tiles = ceil_div(self.sizes.held, routine.tiling.held)
+        self.batch, self.head, number = k.parallel(*node.inputs[3].shape[:2], tiles)
+        # The last queries see the most keys. They start first, so that short tasks fill the gaps at the end.
+        number = tiles - 1 - number if self.settings.causal and not self.holds_keys else number
+        self.first = number * routine.tiling.held
+        of_queries, of_keys = node.inputs[:1] + node.inputs[6:7], node.inputs[1:3]
+        held, self.streamed = (of_keys, of_queries) if self.holds_keys else (of_queries, of_keys)
+        self.tile = AttentionTile(k, routine.tiling, self.sizes, node.dtype, [self._rows(x, self.first) for x in held])
+        # This thread's positions. Those past the end repeat earlier ones, and are never stored.
+        own, length = self.first + self.tile.row, self.sizes.held
+        if length % WIDEST_VECTOR:
+            self.held = (own + lane(WIDEST_VECTOR)).at_most(length - 1)
+        else:
+            self.held = (own // WIDEST_VECTOR).at_most(length // WIDEST_VECTOR - 1) * WIDEST_VECTOR
+            self.held += lane(WIDEST_VECTOR)
+
+    def forward(self) -> None:
+        k, tile, (keys, values) = self.k, self.tile, self.streamed
+        # All threads of a row have the same `top`, but each has a `total` of only its own keys.
+        sums, top, total = tile.sums(values.shape[3]), tile.filled(-math.inf), tile.filled(0)
+        dropout = self._dropout()
+        for start in self._blocks():
+            products = tile.compare(0, self._rows(keys, start))
+            summands = tile.summands(self._rows(values, start))
+            scores = [self._score(x, start + column) for x, column in zip(products, tile.columns, strict=True)]
+            old_top = k.read(top)
+            new_top = tile.combined(reduce(_higher, scores, old_top), _higher)
+            shift = select(new_top > -math.inf, new_top, 0)
+            # What was summed under the old maximum shrinks to fit the new one.
+            shrink = exp(old_top - shift)
+            for register in (total, *(register for vector in sums for register in vector)):
+                k.assign(register, k.read(register) * shrink)
+            k.assign(top, new_top)
+            for score, column in zip(scores, tile.columns, strict=True):
+                weight = exp(score - shift)
+                k.assign(total, k.read(total) + weight)
+                tile.weigh(0, column, *dropout(start + column, [weight]))
+            tile.accumulate(0, sums, summands)
+
+        whole, zero = tile.combined(k.read(total), Value.__add__), literal(0, self.node.dtype)
+        share = select(whole.equals(0), zero, literal(1, self.node.dtype) / whole)
+        self._store(0, sums, share)
+        with k.when(index_value(tile.across).equals(0)):
+            self._store_features(1, ZERO, [select(whole.equals(0), zero, k.read(top)), share])
+
+    def backward(self) -> None:
+        tile, dtype, dropout = self.tile, self.node.dtype, self._dropout()
+        sums = [tile.sums(width) for width in self.sizes.summed]
+        of_held = None if self.holds_keys else self._statistics(self.held)
+        for start in self._blocks():
+            operands = [self._rows(x, start) for x in self.streamed]
+            products, slopes = (tile.compare(which, rows) for which, rows in enumerate(operands))
+            summands = tile.summands(operands[0])
+            for product, slope, column in zip(products, slopes, tile.columns, strict=True):
+                top, share, delta = of_held or self._statistics((start + column).at_most(self.sizes.streamed - 1))
+                # Recomputed, a huge score may round to above the maximum that was stored for it.
+                weight = exp(minimum(self._score(product, start + column) - top, literal(0, dtype))) * share
+                kept_weight, kept_slope = dropout(start + column, [weight, slope])
+                tile.weigh(0, column, weight * (kept_slope - delta))
+                if self.holds_keys:
+                    tile.weigh(1, column, kept_weight)
+            tile.accumulate(0, sums[0], summands)
+            if self.holds_keys:
+                tile.accumulate(1, sums[1], tile.summands(operands[1]))
+        for part, factor in enumerate((self.settings.scale, 1)[: len(sums)]):
+            self._store(part, sums[part], literal(factor, dtype))
+
+    def _blocks(self) -> Iterator[Index]:
+        """The start of each streamed block that is not wholly masked."""
+        tiling = self.tile.tiling
+        begin, end = ZERO, Index(ceil_div(self.sizes.streamed, tiling.block))
+        if self.settings.causal and self.holds_keys:
+            begin = (self.first // tiling.block).at_most(end.constant)
+        elif self.settings.causal:
+            end = ((self.first + tiling.held - 1).at_most(self.sizes.held - 1) // tiling.block + 1).at_most(
+                end.constant
+            )
+        for block in self.k.serial(begin, end, unroll=1):
+            yield block * tiling.block
+
+    def _rows(self, x: Node, first: Index) -> Rows:
+        return Rows(lambda *at: self.body.value(x, (self.batch, self.head, *at)), x.shape[2], x.shape[3], first)
+
+    def _statistics(self, query: Index) -> list[Value]:
+        """A query's top score, its inverse total weight, and its sum of result times gradient."""
+        statistics, deltas = self.node.inputs[7:]
+        places = (statistics, 0), (statistics, 1), (deltas, 0)
+        return [self.body.value(x, (self.batch, self.head, query, Index(which))) for x, which in places]
+
+    def _pair(self, streamed: Index) -> Position:
+        return (self.batch, self.head, *((streamed, self.held) if self.holds_keys else (self.held, streamed)))
+
+    def _score(self, product: Value, streamed: Index) -> Value:
+        bias, scale, length = self.node.inputs[3], self.settings.scale, self.sizes.streamed
+        if filled_with(bias) == 0:
+            score = product * scale
+        else:
+            score = multiply_add(product, scale, self.body.value(bias, self._pair(streamed.at_most(length - 1))))
+        if self.settings.causal:
+            query, key = (index_value(index).astype(int32) for index in self._pair(streamed)[2:])
+            score = select(key <= query, score, -math.inf)
+        return select(within(streamed, length), score, -math.inf)
+
+    def _dropout(self) -> Callable[[Index, list[Value]], list[Value]]:
+        """What drops values that belong to one streamed position."""
+        if not self.settings.drops:
+            return lambda streamed, values: values
+        shape, (key, p) = self.node.inputs[3].shape, map(partial(self.body.value, at=()), self.node.inputs[4:6])
+        gain = self.k.read(self.k.register(literal(1, p.dtype) / (-p + 1)))  # a register keeps it out of the loop
+
+        def dropped(streamed: Index, values: list[Value]) -> list[Value]:
+            kept = draw(index_value(ravel(self._pair(streamed), shape)), key, math.prod(shape), p.dtype) >= p
+            return [select(kept, value * gain, 0) for value in values]
+
+        return dropped
+
+    def _store(self, part: int, sums: Sums, factor: Value) -> None:
+        for first, registers in zip(self.tile.features(self.sizes.summed[part]), sums, strict=True):
+            self._store_features(part, first, [self.k.read(register) * factor for register in registers])
+
+    def _store_features(self, part: int, first: Index, values: Sequence[Value]) -> None:
+        """Neighbouring features of this thread's held positions, into their part of the result."""
+        shapes = self.operation.part_shapes(self.node.inputs)
+        (batch, heads, length, width), before = shapes[part], sum(map(math.prod, shapes[:part]))
+        lanes = vector_width(width)
+        for start in range(0, len(values), lanes):
+            with self.k.when(within(first + start, width)):
+                for row in range(WIDEST_VECTOR):
+                    position = self.first + self.tile.row + row
+                    at = (self.batch, position, self.head, first + start + lane(lanes))
+                    vector = gathered([pick(value, row) for value in values[start : start + lanes]])
+                    with self.k.when(within(position, length)):
+                        self.body.store(self.node, (ravel(at, (batch, length, heads, width)) + before,), vector)
+
+
+def _higher(a: Value, b: Value) -> Value:
+    """Passes over a NaN in `b`, which spoils the result by way of its weight."""
+    return select(b > a, b, a)
