@@ -37,6 +37,8 @@ class Description:
     limits: Limits
     # The platform, and the versions of its driver and compiler.
     software: str
+    # Without it, kernels compute float64 in integer operations.
+    has_float64: bool = True
 
 
 class Address(NamedTuple):
@@ -70,7 +72,7 @@ class GpuBackend(ABC):
     """Host arrays are flat and hold bytes. No size is zero."""
 
     name: ClassVar[str]
-    dialect: ClassVar[Dialect]
+    dialect: Dialect
     unrolls_loops = True
 
     def __init__(self, description: Description) -> None:

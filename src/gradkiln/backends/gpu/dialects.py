@@ -32,13 +32,16 @@ _CUDA_TYPES = {
     **{"u8": "unsigned char", "u16": "unsigned short", "u32": "unsigned", "u64": "unsigned long long"},
 }
 
+# The part of the prelude that a device without float64 gets something else for.
+OPENCL_FLOAT64 = f"""#ifdef cl_khr_fp64
+#pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+{_types({"f64": "double"}, {})}"""
+
 OPENCL = Dialect(
     prelude=f"""#pragma OPENCL FP_CONTRACT OFF
 {_types(_OPENCL_TYPES, {})}
-#ifdef cl_khr_fp64
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-{_types({"f64": "double"}, {})}
-#endif
+{OPENCL_FLOAT64}
 #define GLOBAL __global
 #define LOCAL __local
 #define SHARED __local

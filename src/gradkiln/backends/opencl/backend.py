@@ -17,6 +17,7 @@ from gradkiln._dtypes import Array
 from gradkiln._errors import DeviceError, OutOfMemoryError
 from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend
 from gradkiln.backends.gpu.dialects import OPENCL
+from gradkiln.backends.opencl.float64 import OPENCL_WITH_SOFT_FLOAT64, SoftFloat64
 
 # The host may be so many uploads and replays ahead of the device. Each holds memory until it is done.
 _MOST_PENDING = 32
@@ -29,6 +30,8 @@ class OpenClBackend(GpuBackend):
 
     def __init__(self, description: Description, device: cl.Device) -> None:
         super().__init__(description)
+        if not description.has_float64:
+            self.dialect, self._arithmetic = OPENCL_WITH_SOFT_FLOAT64, SoftFloat64()
         self._device, self._lock = device, threading.RLock()
         self._pending: deque[cl.Event] = deque()
         with self.checked():

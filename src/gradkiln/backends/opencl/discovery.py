@@ -68,4 +68,5 @@ def describe(device: Any) -> Description:
             most_arguments=device.max_parameter_size // _ARGUMENT_BYTES,
         ),
         software=f"{device.platform.name} {device.driver_version}",
+        has_float64=bool(device.double_fp_config),
     )
