@@ -25,6 +25,8 @@ class Arena:
         self.memory = allocate(0)
         self._on_gpus: dict[GpuBackend, list[Allocation]] = {}
         self.lock = threading.RLock()
+        # Held by callers, and never by a submitted run, so that its holder can wait for one.
+        self.calls = threading.RLock()
         self.user: object = None
         self._tenants = weakref.WeakSet[Tenant]()
         _arenas.add(self)
@@ -59,7 +61,7 @@ _arenas = weakref.WeakSet[Arena]()
 def _renew_locks() -> None:
     """The thread that held one may not exist in a forked child."""
     for arena in _arenas:
-        arena.lock = threading.RLock()
+        arena.lock, arena.calls = threading.RLock(), threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_locks)

@@ -15,6 +15,7 @@ from gradkiln.compiler.pipeline import Launch, compile_graph, shown_name
 from gradkiln.compiler.stages import CHECKS, DERIVED, FIRST_PHASE
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node
+from gradkiln.runtime import queues
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.cpu_runner import CpuRunner, scratch_bytes
 from gradkiln.runtime.device import Device
@@ -103,11 +104,19 @@ class Program:
             self._read_by[phase] = [storage for node, storage in self._states.items() if node in arguments]
         return [storage.version for storage in self._read_by[phase]]
 
+    def use(self) -> queues.Use:
+        """The arena and the state that a run touches, apart from state that is bound only for the run."""
+        states = {node: storage.whole for node, storage in self._states.copy().items()}
+        written = [states[node] for phase in self._schedule.graph.phases for node in phase.writes if node in states]
+        return queues.Use(frozenset(states.values()), frozenset([self._arena, *written]))
+
     def run(self, values: Sequence[Feed] = (), phase: int = 0) -> list[Storage]:
         """Run one phase, and give copies of its outputs. The first phase takes the inputs.
 
         A GPU may still be at work when this returns. Reading what it writes waits for it.
         """
+        if queues.pending:
+            queues.settle(self.use())
         with self._arena.lock:
             runner = self._runner or self._load()
             if phase == 0:
@@ -117,6 +126,7 @@ class Program:
 
     def profile(self, values: Sequence[Feed]) -> Profile:
         """Time each kernel of the first phase. State is left as it was."""
+        queues.settle(self.use())
         written = [self._states[node] for node in self._schedule.graph.phases[0].writes]
         times = []
         with self._arena.lock:

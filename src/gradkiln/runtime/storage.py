@@ -15,6 +15,7 @@ from gradkiln.graph.graph import Role
 from gradkiln.graph.node import Order
 from gradkiln.loops.builder import CACHE_LINE, WIDEST_ACCESS
 from gradkiln.loops.index import dense_strides
+from gradkiln.runtime import queues
 from gradkiln.runtime.device import Device
 
 _HUGE_PAGE = 2 << 20
@@ -105,6 +106,8 @@ class Storage:
     @property
     def array(self) -> Array:
         """In the logical shape, whatever the layout."""
+        if queues.pending:
+            queues.take_turn(self.whole)
         if self._array is None or self._ahead is not None:
             with _transfers:
                 array = self.memory
@@ -122,6 +125,8 @@ class Storage:
         return self._array
 
     def write(self, values: Array | float) -> "Storage":
+        if queues.pending:
+            queues.take_turn(self.whole)
         self.memory[...] = values
         self._ahead = None
         self.version += 1

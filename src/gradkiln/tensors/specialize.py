@@ -159,7 +159,7 @@ class Specializer:
         structure = trees.flatten((args, kwargs), leaves)
         classified = list(map(_classify, leaves))
         key = (structure, tuple([part for part, _ in classified]), options)
-        with self._arena.lock:
+        with self._arena.calls:
             for found in self._known.get(key, ()):
                 if found.replayable and found.watch.stale() is None:
                     del self._last_used[found]
