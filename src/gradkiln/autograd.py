@@ -11,6 +11,7 @@ from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError
 from gradkiln.compiler.autodiff import gradients
 from gradkiln.graph.node import Node, Operator
 from gradkiln.graph.recurrence import Scopes
+from gradkiln.ops.batch import split_as
 from gradkiln.ops.constants import fill
 from gradkiln.ops.elementwise import cast
 from gradkiln.ops.reduction import reduce
@@ -89,7 +90,8 @@ def grad(
     targets = [_before_overwriting(x._lift(trace) if x._storage is None else trace.read(x._storage)) for x in inputs]
     if trace.loops and not all(trace.loops[-1] in Scopes().of(target) for target in targets):
         raise UsageError("inside the cell of a scan, grad takes only inputs that come from the cell's state or input.")
-    found = gradients(upstreams, targets, differentiable=create_graph)
+    with split_as(None):  # the rules sum over a shard, as the forward pass broadcast over it
+        found = gradients(upstreams, targets, differentiable=create_graph)
     if None in found and not allow_unused:
         raise UsageError(f"the outputs do not depend on input {found.index(None)}. Pass allow_unused=True to get None.")
     return tuple(

@@ -53,7 +53,7 @@ def assign_stages(graph: Graph) -> dict[Node, int]:
         if is_steady(node, steady):
             steady.add(node)
             stages[node] = DERIVED
-        elif node.op.computes and not node.origin.backward and all(stages[x] <= FIRST_PHASE for x in node.inputs):
+        elif node.op.computes and not node.origin.backward:
             # Forward work that only the gradient uses, such as pooling's winners, is cheapest beside the rest.
-            stages[node] = min(stages[node], FIRST_PHASE)
+            stages[node] = min(stages[node], max([FIRST_PHASE, *(stages[x] for x in node.inputs)]))
     return stages

@@ -10,6 +10,7 @@ from gradkiln.graph.node import Node, Operator, Reader
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position
 from gradkiln.loops.values import Value, index_value, literal
+from gradkiln.ops.batch import splitting
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Fill(Operator):
 
 def fill(value: float, shape: Shape, dtype: DType) -> Node:
     if dtype.kind == "f":
-        value = float(value)
+        value = how.number(float(value)) if (how := splitting.get()) else float(value)
     else:
         with np.errstate(all="ignore"):
             value = np.asarray(value).astype(dtype).item()

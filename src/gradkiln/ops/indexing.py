@@ -16,6 +16,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position
 from gradkiln.loops.values import Value, literal, maximum, minimum
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.batch import split_as
 from gradkiln.ops.constants import iota
 from gradkiln.ops.reduction import Kind, reduce
 from gradkiln.ops.views import expand, reshape
@@ -113,6 +114,7 @@ def take(x: Node, index: Node, axis: int) -> Node:
     return reshape(gather(x, spread_index(x, index, axis), axis), x.shape[:axis] + index.shape + x.shape[axis + 1 :])
 
 
+@split_as(None)  # each shard checks its own
 def out_of_range(index: Node, low: int, high: int, complain: Callable[[int], Exception]) -> Check:
     """The check that every index lies in `low..high - 1`. It reports the smallest that does not."""
     bad = ew.bitwise_or(ew.less(index, low), ew.less_equal(high, index))

@@ -15,6 +15,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position, lanes_of
 from gradkiln.loops.values import Value
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.batch import refuse_across_batch, splitting
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.views import detach, expand
 
@@ -96,6 +97,9 @@ class Fold(Reduction):
 
 
 def reduce(kind: Kind, x: Node, axes: Iterable[int]) -> Node:
+    axes = list(axes)
+    if (how := splitting.get()) and how.spans(x.shape, axes):
+        return how.pooled(kind, x, axes)
     long_axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
     if kind == "prod" and count(x, long_axes) == 0:
         return fill(1, kept_shape(x.shape, long_axes), x.dtype)
@@ -119,6 +123,7 @@ def mean(x: Node, axes: Sequence[int]) -> Node:
 
 def first_extreme(kind: Kind, x: Node, axis: int) -> Node:
     """Where the first maximum or minimum lies. NaN counts as the extreme, as in PyTorch."""
+    refuse_across_batch(f"the search for the position of a {kind}imum", x.shape, [axis])
     hit = ew.equal(x, reduce(kind, x, [axis]))
     if x.dtype.kind == "f":
         hit = ew.bitwise_or(hit, ew.not_equal(x, x))

@@ -10,6 +10,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position
 from gradkiln.loops.values import Value
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.batch import split_as
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.reduction import Reduce, reduce
 from gradkiln.ops.tapes import Slot
@@ -38,6 +39,7 @@ def at_step(xs: Node, step: Node, rows: int | None = None) -> Node:
     return Node(At(rows), [xs, step], xs.shape[1:], xs.dtype)
 
 
+@split_as(None)  # a shard stops at its own longest row
 def steps_taken(step: Node) -> Node:
     if not step.inputs:
         return fill(step_operator(step).count, (), step.dtype)

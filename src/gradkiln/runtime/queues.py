@@ -165,7 +165,7 @@ def take_turn(*things: object) -> None:
         settle(Use(writes=frozenset(things)))
 
 
-def _finish_runs() -> None:
+def finish_runs() -> None:
     with _lock:
         events = [event for _, event in pending.values()]
     for event in events:
@@ -176,7 +176,7 @@ def _finish_runs() -> None:
 def finish() -> None:
     """Wait for all runs and their callbacks, which may submit more."""
     while True:
-        _finish_runs()
+        finish_runs()
         if _CALLBACKS in _queues:
             _queues[_CALLBACKS].signal().wait()
         if not pending:
@@ -191,4 +191,4 @@ def _start_afresh() -> None:
     pending.clear()
 
 
-os.register_at_fork(before=_finish_runs, after_in_child=_start_afresh)
+os.register_at_fork(before=finish_runs, after_in_child=_start_afresh)

@@ -1,15 +1,22 @@
 """`gk.compile`."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from gradkiln._errors import DTypeError
+from gradkiln.runtime import queues
 from gradkiln.runtime.arena import Arena
-from gradkiln.runtime.device import Device, as_device
+from gradkiln.runtime.device import Device
+from gradkiln.runtime.group import DeviceLike, as_group
 from gradkiln.runtime.report import Plan, Profile
 from gradkiln.runtime.selection.chooser import checked_policy
 from gradkiln.runtime.selection.policy import Policy, PolicyLike
+from gradkiln.tensors.sharding.batch import Split, SplitLike
+from gradkiln.tensors.sharding.compiled import SplitCompiled
+from gradkiln.tensors.sharding.replicas import Replicas
 from gradkiln.tensors.specialize import Specializer
+from gradkiln.tensors.submitting import deferred
 from gradkiln.tensors.trace import compiling, refuse_inside_trace
 
 
@@ -23,14 +30,22 @@ class Compiled:
     def __init__(
         self, fn: Callable[..., Any], device: Device | None, name: str | None = None, policy: Policy | None = None
     ) -> None:
-        self.__wrapped__ = fn
-        self._programs = Specializer(fn, name or name_of(fn), [fn], device, Arena(), policy=policy)
+        self.__wrapped__, self._device, self._arena = fn, device, Arena()
+        self._programs = Specializer(fn, name or name_of(fn), [fn], device, self._arena, policy=policy)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compiling():
             return self.__wrapped__(*args, **kwargs)
-        found, call = self._programs.find(args, kwargs)
-        return found.run(call)
+        with self._arena.calls:
+            found, call = self._programs.find(args, kwargs)
+            return found.run(call)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queue a call on a copy of its arguments, and return at once. The future gives its result."""
+        refuse_inside_trace("submit")
+        with self._arena.calls:
+            found, call = self._programs.find(args, kwargs)
+            return queues.submit([self._device.name], found.program.use(), deferred(found, call))
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The memory, FLOPs and kernels of a call with these arguments. Nothing is allocated or run."""
@@ -40,16 +55,24 @@ class Compiled:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """The time of each kernel in a call with these arguments. No state changes."""
         refuse_inside_trace("profile")
-        found, call = self._programs.find(args, kwargs, to_run=False)
-        return found.program.profile(found.inputs(call))
+        with self._arena.calls:
+            found, call = self._programs.find(args, kwargs, to_run=False)
+            return found.program.profile(found.inputs(call))
 
 
-def compile(fn: Callable[..., Any], *, device: Device | str = "cpu", algorithms: PolicyLike | None = None) -> Compiled:
+def compile(
+    fn: Callable[..., Any], *, device: DeviceLike = "cpu", split: SplitLike = 0, algorithms: PolicyLike | None = None
+) -> Compiled | SplitCompiled:
     """Make a function or module run as one native program, compiled on first sight of each signature.
 
-    Calls return fresh tensors, nested as `fn` returns them. `algorithms` is a `gk.dnn.Policy`, or an algorithm to pin.
+    Calls return fresh tensors, nested as `fn` returns them. A list of devices splits each array argument on the axis
+    `split`, or on the axis that a dict gives for its name or position; None there leaves it whole. `algorithms` is a
+    `gk.dnn.Policy`, or an algorithm to pin.
     """
     if not callable(fn):
         raise DTypeError(f"compile needs a function or a module, but got a {type(fn).__name__}.")
-    device = as_device(device)
-    return Compiled(fn, device, policy=checked_policy(algorithms, device))
+    devices, axes = as_group(device), Split(split, fn)
+    policy = checked_policy(algorithms, devices[0])
+    if len(devices) > 1:
+        return SplitCompiled(fn, name_of(fn), Replicas(devices, None, axes, policy))
+    return Compiled(fn, devices[0], policy=policy)

@@ -9,6 +9,7 @@ from gradkiln.graph.graph import Check
 from gradkiln.graph.node import Node, ancestors, substitute
 from gradkiln.graph.recurrence import Scopes, Step, carried, end_of, final, stacked
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.batch import split_as
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.scan import Rows, at_step, zero_where_not_run
 from gradkiln.ops.views import distinct, reshape
@@ -63,7 +64,9 @@ def record_loop(cell: Cell, states: list[Tensor], xs: list[Tensor], lengths: Ten
     if results is None:
         assert lengths is not None
         # The batch then counts as a single row, which is as long as the longest.
-        results = _record(_masked(cell, lengths), states, [*xs, arange(len(xs[0]))], lengths.max().view(1), reverse)
+        with split_as(None):
+            longest = lengths.max().view(1)
+        results = _record(_masked(cell, lengths), states, [*xs, arange(len(xs[0]))], longest, reverse)
     assert results is not None
     return results
 

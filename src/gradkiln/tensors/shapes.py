@@ -9,13 +9,14 @@ from gradkiln._dtypes import DType, Shape, arithmetic_type, boolean, float16, in
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew, random, reduction
+from gradkiln.ops.batch import refuse_across_batch, splitting
 from gradkiln.ops.concatenation import concatenate
 from gradkiln.ops.indexing import gather
 from gradkiln.ops.normalization import moments
 from gradkiln.ops.ordering import running
 from gradkiln.ops.promotion import common_type
 from gradkiln.ops.transcendental import floor
-from gradkiln.ops.views import reshape, wrap_axis
+from gradkiln.ops.views import detach, reshape, wrap_axis
 from gradkiln.tensors.host import as_dtype
 from gradkiln.tensors.trace import active
 
@@ -75,9 +76,11 @@ def all_true(x: Node, axes: list[int]) -> Node:
 
 def variance(x: Node, axes: list[int], correction: float) -> Node:
     size = reduction.count(x, axes)
-    return ew.mul(
-        moments(require_float("var", x), axes)[1], size / (size - correction) if size > correction else math.nan
-    )
+    spread = moments(require_float("var", x), axes)[1]
+    if splitting.get():  # plain sums take in the other shards
+        centred = ew.sub(x, detach(reduction.mean(x, axes)))
+        spread = reduction.mean(ew.mul(centred, centred), axes)
+    return ew.mul(spread, size / (size - correction) if size > correction else math.nan)
 
 
 def position_of_extreme(kind: reduction.Kind, x: Node, dim: int | None, keepdim: bool) -> Node:
@@ -94,6 +97,8 @@ def first_extreme_value(kind: reduction.Kind, x: Node, axes: list[int]) -> Node:
 
 def along(x: Node, dim: int, function: Callable[[Node, int], Node]) -> Node:
     """A function that keeps the shape. A scalar counts as a row of one."""
+    if x.shape:
+        refuse_across_batch("a softmax, running sum or running product", x.shape, [wrap_axis(dim, len(x.shape))])
     return reshape(function(reshape(x, x.shape or (1,)), wrap_axis(dim, len(x.shape))), x.shape)
 
 

@@ -21,6 +21,7 @@ from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node
 from gradkiln.graph.recurrence import step_operator
 from gradkiln.ops import random
+from gradkiln.ops.batch import splitting
 from gradkiln.ops.constants import constant
 from gradkiln.ops.scan import at_step
 from gradkiln.runtime.device import Device
@@ -40,6 +41,9 @@ class Trace:
         self.feeds: dict[Node, Callable[[], Array | float]] = {}
         self.checks: list[Check] = []
         self.draws = 0
+        # Which shard of a split batch this is, and the keys of the draws that differ from the other shards'.
+        self.shard = 0
+        self.own_keys: list[Node] = []
         self.layer_names: dict[int, str] = {}
         # State whose storage is only bound for the length of a run, by whatever it belongs to.
         self.slots: dict[Any, Node] = {}
@@ -92,9 +96,11 @@ class Trace:
     def array(self, array: Array, dtype: DType) -> Node:
         return self.feed(lambda: array, dtype, array.shape) if self.eager else constant(array.astype(dtype))
 
-    def _site_key(self) -> Node:
+    def _site_key(self, by_sample: bool = True) -> Node:
         self.draws += 1
-        return self.feed(partial(generator.key, self.draws), int64)
+        key = self.feed(partial(generator.key, self.draws + (self.shard << 32) * by_sample), int64)
+        self.own_keys += [key] * by_sample
+        return key
 
     def random_key(self) -> Node:
         """Another for each call, each place that asks, and each step of the loops around it."""
@@ -105,7 +111,10 @@ class Trace:
 
     def uniform(self, shape: Shape, dtype: DType) -> Node:
         """In a loop, one step of a draw for all steps, which the compiler can move out of the loop."""
-        draws = random.uniform(self._site_key(), (*(step_operator(step).count for step in self.loops), *shape), dtype)
+        # A draw for the batch as a whole, such as noise on a weight, is the same in every shard.
+        how = splitting.get()
+        key = self._site_key(by_sample=how is not None and how.spans(shape, range(len(shape))))
+        draws = random.uniform(key, (*(step_operator(step).count for step in self.loops), *shape), dtype)
         for step in self.loops:
             draws = at_step(draws, step)
         return draws

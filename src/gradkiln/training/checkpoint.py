@@ -91,14 +91,16 @@ def save(
     write_arrays(path, arrays, notes)
 
 
-def load(
+def restore(
     path: str | os.PathLike[str],
+    arrays: Mapping[str, Array],
+    notes: Mapping[str, Any],
     model: Module,
     optimizer: Optimizer,
     scheduler: LRScheduler | None,
     extra: Mapping[str, Module],
 ) -> None:
-    arrays, notes = read_arrays(path)
+    """From what `read_arrays` has read at `path`."""
     if "optimizer" not in notes:
         raise FileError(
             f"{path} holds weights only. Load it with model.load_state_dict(safetensors.numpy.load_file(...))."

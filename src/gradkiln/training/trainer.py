@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError
-from gradkiln.compiler.autodiff import gradients
-from gradkiln.graph.graph import Phase
-from gradkiln.graph.node import Node, Origin, attributed_to
+from gradkiln._errors import ArgumentError, DTypeError, UsageError
 from gradkiln.nn.module import Module
-from gradkiln.ops.constants import fill
-from gradkiln.ops.elementwise import add
 from gradkiln.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from gradkiln.optim.optimizer import Optimizer
+from gradkiln.runtime import queues
 from gradkiln.runtime.arena import Arena
-from gradkiln.runtime.device import Device, as_device
+from gradkiln.runtime.group import DeviceLike, as_group
+from gradkiln.runtime.ranks import ranks_of
 from gradkiln.runtime.report import Plan, Profile
 from gradkiln.runtime.selection.chooser import checked_policy
 from gradkiln.runtime.selection.policy import PolicyLike
 from gradkiln.tensors.compiled import name_of
-from gradkiln.tensors.parameter import Parameter
-from gradkiln.tensors.specialize import Call, Extension, Specialization, Specializer
+from gradkiln.tensors.sharding.batch import Split, SplitLike
+from gradkiln.tensors.sharding.replicas import Replicas
+from gradkiln.tensors.specialize import Call, Specialization, Specializer
+from gradkiln.tensors.submitting import deferred
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.trace import Trace, active, refuse_inside_trace
+from gradkiln.tensors.trace import refuse_inside_trace
 from gradkiln.training import checkpoint
+from gradkiln.training.broadcast import broadcast
+from gradkiln.training.pending import Pending
+from gradkiln.training.split_steps import SplitSteps
+from gradkiln.training.tracing import add_backward, add_update, run_loss, update_from_grad
 
 
 class Trainer:
@@ -36,6 +40,10 @@ class Trainer:
     `loss_fn` returns the loss, or a tuple or dict that starts with it. Arguments and keywords of the methods go to
     `loss_fn`. The scheduler steps after every update. Programs are compiled on first sight of each signature, and
     share one arena. `algorithms` is a `gk.dnn.Policy`, or an algorithm to pin.
+
+    A list of devices splits each array of a batch on the axis `split`, or on the axis that a dict gives for its name or
+    position; None there leaves it whole. With `comm`, an mpi4py communicator, each rank passes its own rows of the
+    batch and starts from the first rank's state.
     """
 
     def __init__(
@@ -45,8 +53,10 @@ class Trainer:
         optimizer: Optimizer,
         *,
         scheduler: LRScheduler | None = None,
-        device: Device | str = "cpu",
+        device: DeviceLike = "cpu",
+        split: SplitLike = 0,
         algorithms: PolicyLike | None = None,
+        comm: Any = None,
     ) -> None:
         for name, value, kind in (("model", model, Module), ("optimizer", optimizer, Optimizer)):
             if not isinstance(value, kind):
@@ -63,18 +73,26 @@ class Trainer:
             )
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
         self._arena = Arena()
-        # The latest forward pass that has had no backward pass, and the versions of the state that it read.
-        self._pending: tuple[Specialization, list[int]] | None = None
+        self._pending: Pending | None = None
+        self._ranks = ranks_of(comm)
+        devices = as_group(device, self._ranks.neighbours if self._ranks else 1)
+        self._device, axes = devices[0], Split(split, loss_fn, skipped=1)
+        policy = checked_policy(algorithms, self._device)
 
         # These functions do not refer to the trainer, so that dropping it frees its arena at once.
-        device = as_device(device)
-        programs = partial(Specializer, device=device, arena=self._arena, policy=checked_policy(algorithms, device))
-        run, name = partial(_run, model, loss_fn), name_of(loss_fn)
+        programs = partial(Specializer, device=self._device, arena=self._arena, policy=policy)
+        run, name = partial(run_loss, model, loss_fn), name_of(loss_fn)
         watched = [model, loss_fn]
-        self._steps = programs(run, name, watched, extend=partial(_add_update, model, optimizer))
-        self._forwards = programs(run, name, watched, extend=partial(_add_backward, optimizer))
+        self._steps = programs(run, name, watched, extend=partial(add_update, model, optimizer))
+        self._forwards = programs(run, name, watched, extend=partial(add_backward, optimizer))
         self._evaluations = programs(run, name, watched, whole=False)
-        self._updates = programs(partial(_update_from_grad, model, optimizer), "the update", [], whole=False)
+        self._updates = programs(partial(update_from_grad, model, optimizer), "the update", [], whole=False)
+        self._split: SplitSteps | None = None
+        if len(devices) > 1 or self._ranks:
+            replicas = Replicas(devices, self._ranks, axes, policy)
+            self._split = SplitSteps(replicas, run, name, watched, optimizer, self._updates)
+        if self._ranks:
+            broadcast(self._ranks, model, optimizer, scheduler)
 
     @property
     def model(self) -> Module:
@@ -97,61 +115,87 @@ class Trainer:
         refuse_inside_trace("A trainer")
         return programs.find(batch, keywords, self._optimizer._signature(), to_run=to_run)
 
+    def _has_gradients(self) -> bool:
+        return any(parameter._grad is not None for parameter in self._optimizer._parameters())
+
     def step(self, /, *batch: Any, **keywords: Any) -> Any:
         """Forward, backward and update in one native call. Returns what `loss_fn` does.
 
         Gradients waiting in `.grad` are added in, and `.grad` is left as None.
         """
-        with self._arena.lock:
-            if any(parameter._grad is not None for parameter in self._optimizer._parameters()):
+        with self._arena.calls:
+            if self._has_gradients():
                 result = self.forward(*batch, **keywords)
                 self.backward()
                 self.update()
                 return result
-            found, call = self._find(self._steps, batch, keywords)
-            result = found.run(call)
+            if self._split:
+                self._arena.user = None
+                result = self._split.step(batch, keywords)
+            else:
+                found, call = self._find(self._steps, batch, keywords)
+                result = found.run(call)
             if self._scheduler is not None:
                 self._scheduler.step()
             return result
 
+    def submit(self, /, *batch: Any, **keywords: Any) -> Future[Any]:
+        """Queue a `step` on a copy of the batch, and return at once. The future gives its result.
+
+        The schedule and the random state move on now. Later calls, and reads of the model's state, wait for the step.
+        """
+        with self._arena.calls:
+            if self._has_gradients():
+                raise UsageError("gradients are waiting in .grad. Call update() or zero_grad() before submit().")
+            self._arena.user = None
+            if self._split:
+                future = self._split.submit(batch, keywords)
+            else:
+                found, call = self._find(self._steps, batch, keywords)
+                future = queues.submit([self._device.name], found.program.use(), deferred(found, call))
+            if self._scheduler is not None:
+                self._scheduler.step()
+            return future
+
     def forward(self, /, *batch: Any, **keywords: Any) -> Any:
         """Run `loss_fn`, keeping what `backward` needs."""
-        with self._arena.lock:
+        with self._arena.calls:
             self._pending = None
-            found, call = self._find(self._forwards, batch, keywords)
-            result = found.run(call)
-            self._pending = self._arena.user = (found, found.program.versions_read(1))
+            if self._split:
+                result, pending = self._split.forward(batch, keywords)
+            else:
+                found, call = self._find(self._forwards, batch, keywords)
+                result, versions = found.run(call), partial(found.program.versions_read, 1)
+                pending = Pending(list(found.slots), versions, versions(), partial(_backward, found))
+            self._pending = self._arena.user = pending
             return result
 
     def backward(self) -> None:
         """Add the gradients of the latest `forward` to each trained parameter's `.grad`."""
         refuse_inside_trace("A trainer")
-        with self._arena.lock:
-            pending, self._pending = self._pending, None
-            if pending is None:
-                raise UsageError("backward() needs a forward() of its own before it.")
-            if self._arena.user is not pending:
-                raise UsageError("another call of this trainer has used the memory of forward(). Run forward() again.")
-            found, versions = pending
-            if found.program.versions_read(1) != versions:
-                raise UsageError(
-                    "a weight or tensor that the gradients need has changed since forward(). Run it again."
-                )
-            if not all(parameter.requires_grad for parameter in found.slots):
-                raise UsageError("a parameter has been frozen since forward(). Run it again.")
-            for parameter in found.slots:
+        with self._arena.calls:
+            with self._ranks.calls.together("backward") if self._ranks else nullcontext():
+                pending, self._pending = self._pending, None
+                if pending is None:
+                    raise UsageError("backward() needs a forward() of its own before it.")
+                if self._arena.user is not pending:
+                    raise UsageError(
+                        "another call of this trainer has used the memory of forward(). Run forward() again."
+                    )
+                pending.require_unchanged()
+            for parameter in pending.parameters:
                 if parameter._grad is None:
                     parameter._grad = Tensor._stored(parameter._storage.like("gradient"))
-            with _with_gradients(found):
-                found.program.run(phase=1)
+            pending.backward()
 
     def update(self) -> None:
         """Apply the optimizer to the parameters that have a `.grad`, and set that to None."""
-        with self._arena.lock:
+        with self._arena.calls:
             ready = [parameter for parameter in self._optimizer._parameters() if parameter._grad is not None]
             if not ready:
                 raise UsageError("no parameter has a gradient. Call forward() and backward() before update().")
             found, call = self._find(self._updates, tuple(ready), {})
+            queues.take_turn(self._arena)  # a submitted step may have this program's slots bound
             with _with_gradients(found):
                 found.run(call)
             for parameter in ready:
@@ -162,86 +206,53 @@ class Trainer:
     def evaluate(self, /, *batch: Any, **keywords: Any) -> Any:
         """Run `loss_fn` without gradients or update. The mode is the model's own: call `model.eval()` first."""
         refuse_inside_trace("A trainer")
-        found, call = self._evaluations.find(batch, keywords)
-        return found.run(call)
+        with self._arena.calls:
+            if self._split:
+                self._arena.user = None
+                return self._split.evaluate(batch, keywords)
+            found, call = self._evaluations.find(batch, keywords)
+            return found.run(call)
 
     def plan(self, /, *batch: Any, **keywords: Any) -> Plan:
         """The memory, FLOPs and kernels of `step` on such a batch. Nothing is allocated or run."""
         tensors = [*self._model.parameters(), *self._model.buffers()]
         held = [tensor._storage for tensor in tensors if tensor._storage is not None]
-        return self._find(self._steps, batch, keywords, to_run=False)[0].program.plan(held)
+        with self._arena.calls:
+            if self._split:
+                return self._split.plan(batch, keywords, held)
+            return self._find(self._steps, batch, keywords, to_run=False)[0].program.plan(held)
 
     def profile(self, /, *batch: Any, **keywords: Any) -> Profile:
         """The time of each kernel of `step` on this batch. No state changes."""
-        found, call = self._find(self._steps, batch, keywords, to_run=False)
-        return found.program.profile(found.inputs(call))
+        with self._arena.calls:
+            if self._split:
+                self._arena.user = None
+                return self._split.profile(batch, keywords)
+            found, call = self._find(self._steps, batch, keywords, to_run=False)
+            return found.program.profile(found.inputs(call))
 
     def save(self, path: str | os.PathLike[str], *, extra: Mapping[str, Module] | None = None) -> None:
-        """Write weights, optimizer, schedule and random state to a safetensors file, with any `extra` modules."""
-        with self._arena.lock:
-            checkpoint.save(path, self._model, self._optimizer, self._scheduler, extra or {})
+        """Write weights, optimizer, schedule and random state to a safetensors file, with any `extra` modules.
+
+        Every rank calls it, and the first writes.
+        """
+        with self._arena.calls:
+            write = partial(checkpoint.save, path, self._model, self._optimizer, self._scheduler, extra or {})
+            self._on_first_rank("save", write)
 
     def load(self, path: str | os.PathLike[str], *, extra: Mapping[str, Module] | None = None) -> None:
-        """Read what `save` wrote. After an error nothing has changed."""
-        with self._arena.lock:
-            checkpoint.load(path, self._model, self._optimizer, self._scheduler, extra or {})
+        """Read what `save` wrote. After an error nothing has changed. Every rank calls it, and the first reads."""
+        with self._arena.calls:
+            arrays, notes = self._on_first_rank("load", partial(checkpoint.read_arrays, path))
+            checkpoint.restore(path, arrays, notes, self._model, self._optimizer, self._scheduler, extra or {})
+
+    def _on_first_rank(self, call: str, work: Callable[[], Any]) -> Any:
+        return self._ranks.from_first(call, work) if self._ranks else work()
 
 
-def _run(model: Module, loss_fn: Callable[..., Any], /, *batch: Any, **keywords: Any) -> Any:
-    model._introduce(active())
-    return loss_fn(model, *batch, **keywords)
-
-
-def _differentiate(trace: Trace, result: Any, optimizer: Optimizer) -> dict[Parameter, Node]:
-    items = result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else [result]
-    loss = next(iter(items), None)
-    if not isinstance(loss, Tensor) or not loss.is_floating_point():
-        found = f"a tensor of {loss.dtype}" if isinstance(loss, Tensor) else repr(loss)
-        raise DTypeError(
-            f"loss_fn must return a float tensor, or a tuple or dict that starts with one, but gave {found}."
-        )
-    if loss.numel() != 1:
-        raise ShapeError(f"the loss must be one number, but has shape {loss.shape}. Reduce it with .mean() or .sum().")
-    for parameter in optimizer._parameters():
-        trace.watch(parameter)
-    output = loss._lift(trace)
-    with attributed_to(Origin("", backward=True)):
-        one = fill(1, output.shape, output.dtype)
-    used = [p for p in optimizer._parameters() if p.requires_grad and p._storage in trace.states]
-    found_gradients = zip(used, gradients([(output, one)], [trace.states[p._storage] for p in used]), strict=True)
-    trained = {parameter: gradient for parameter, gradient in found_gradients if gradient is not None}
-    if not trained:
-        raise UsageError("the loss does not depend on any of the optimizer's parameters that require gradients.")
-    return trained
-
-
-def _layers_of(model: Module) -> dict[Parameter, str]:
-    return {parameter: name.rpartition(".")[0] for name, parameter in model.named_parameters()}
-
-
-def _add_update(model: Module, optimizer: Optimizer, trace: Trace, result: Any) -> Extension:
-    trained = _differentiate(trace, result, optimizer)
-    optimizer._trace_update(trace, {p: Tensor._traced(trace, g) for p, g in trained.items()}, _layers_of(model))
-    return Extension()
-
-
-def _gradient_slot(trace: Trace, parameter: Parameter) -> Node:
-    return trace.slot(parameter, parameter._storage.like("gradient"))
-
-
-def _add_backward(optimizer: Optimizer, trace: Trace, result: Any) -> Extension:
-    trained, sums = _differentiate(trace, result, optimizer), {}
-    for parameter, gradient in trained.items():
-        slot = _gradient_slot(trace, parameter)
-        with attributed_to(Origin(gradient.origin.layer, backward=True)):
-            sums[slot] = add(slot, gradient)
-    return Extension([Phase(writes=sums)], [parameter._storage for parameter in trained])
-
-
-def _update_from_grad(model: Module, optimizer: Optimizer, *parameters: Parameter) -> None:
-    trace = active()
-    held = {parameter: Tensor._traced(trace, _gradient_slot(trace, parameter)) for parameter in parameters}
-    optimizer._trace_update(trace, held, _layers_of(model))
+def _backward(found: Specialization) -> None:
+    with _with_gradients(found):
+        found.program.run(phase=1)
 
 
 def _with_gradients(found: Specialization) -> AbstractContextManager[None]:

@@ -9,6 +9,7 @@ from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.nn.functional.arguments import as_operand, per_channel
 from gradkiln.ops import elementwise as ew, normalization, reduction
+from gradkiln.ops.batch import split_as
 from gradkiln.ops.constants import fill
 from gradkiln.ops.matmul import require_same_float
 from gradkiln.ops.promotion import common_shape
@@ -39,6 +40,7 @@ def _check_running(name: str, running: Sequence[TensorLike | None], own_statisti
 def _move_running(x: Tensor, axes: list[int], running: Sequence[TensorLike | None], momentum: float | Tensor) -> None:
     """Move the running mean and variance towards those of `x` along `axes`, averaged over the batch."""
 
+    @split_as(None)  # each shard has statistics of its own
     def observed(x: Node, number: int) -> Node:
         statistic, count = normalization.moments(x, axes)[number], reduction.count(x, axes)
         statistic = reshape(statistic if 0 in axes else reduction.mean(statistic, [0]), x.shape[1:2])

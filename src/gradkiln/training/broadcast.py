@@ -1,0 +1,44 @@
+"""Gives every rank the state of the first."""
+
+import numpy as np
+
+from gradkiln._errors import ArgumentError
+from gradkiln.nn.module import Module
+from gradkiln.optim.lr_scheduler import LRScheduler
+from gradkiln.optim.optimizer import Optimizer
+from gradkiln.runtime.ranks import Ranks
+from gradkiln.tensors.generator import generator
+
+
+def broadcast(ranks: Ranks, model: Module, optimizer: Optimizer, scheduler: LRScheduler | None) -> None:
+    named = [*model.named_parameters(), *model.named_buffers()]
+    known = {id(tensor) for _, tensor in named}
+    named += [("a parameter outside the model", p) for p in optimizer._parameters() if id(p) not in known]
+    storages = [tensor._storage for _, tensor in named if tensor._storage is not None]
+    own = [f"{name} of {tensor.dtype} {tensor.shape}" for name, tensor in named]
+    own += [f"the optimizer {type(optimizer).__name__}", f"the scheduler {scheduler and type(scheduler).__name__}"]
+
+    first = ranks.from_first("make a trainer", lambda: own)
+    with ranks.calls.together("make a trainer"):
+        for ours, theirs in zip(own, first, strict=False):
+            if ours != theirs:
+                raise ArgumentError(f"rank {ranks.rank} has {ours} where rank 0 has {theirs}. All need the same.")
+
+    arrays, optimizer_state, schedule, seed, calls = ranks.from_first(
+        "make a trainer",
+        lambda: (
+            [np.ascontiguousarray(storage.array).reshape(storage.shape) for storage in storages],
+            optimizer.state_dict(),
+            scheduler.state_dict() if scheduler else {},
+            generator.seed,
+            generator.calls,
+        ),
+    )
+    with ranks.calls.together("make a trainer"):
+        if ranks.rank:
+            optimizer.load_state_dict(optimizer_state)
+            if scheduler is not None:
+                scheduler.load_state_dict(schedule)
+            for storage, array in zip(storages, arrays, strict=True):
+                storage.write(array)
+            generator.seed, generator.calls = seed, calls
