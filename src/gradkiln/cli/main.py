@@ -73,8 +73,8 @@ def _train_arguments(add: Callable[..., object]) -> None:
     add("--normalize", choices=["standard", "none"], default="standard", help="of the samples; default: standard")
     add("--weights", type=Path, metavar="FILE", help="start from the weights in a safetensors or MXNet .params file")
     add("--cut", metavar="NAME", help="end an ONNX or MXNet model at this tensor or layer, and add a new head")
-    add("--device", default="cpu", help="default: cpu")
-    add("--threads", type=_count, metavar="N", help="default: GRADKILN_THREADS, or all usable cores")
+    add("--device", default="cpu", metavar="NAME[,NAME]", help="several devices share each batch; default: cpu")
+    add("--threads", type=_count, metavar="N", help="of each device; default: GRADKILN_THREADS, or the usable cores")
     add("--quiet", action="store_true", help="print nothing but errors")
 
 

@@ -17,6 +17,7 @@ from gradkiln import nn, optim
 from gradkiln._dtypes import Array, float32
 from gradkiln._errors import ArgumentError, DTypeError, FileError, UsageError
 from gradkiln.cli import runs
+from gradkiln.cli.job import Job
 from gradkiln.cli.models import BUILT_IN
 from gradkiln.cli.pretrained import Pretrained
 from gradkiln.cli.runs import METRICS, WEIGHTS
@@ -25,7 +26,6 @@ from gradkiln.data import sources
 from gradkiln.data.batches import Standardization, batch_sizes, batches
 from gradkiln.data.sources import Samples
 from gradkiln.nn import functional as F
-from gradkiln.runtime.device import Device
 from gradkiln.tensors.functions import manual_seed
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.training import checkpoint
@@ -33,7 +33,13 @@ from gradkiln.training.trainer import Trainer
 
 
 def train(options: Namespace) -> None:
-    device, out = Device(options.device, options.threads), _output_folder(options)
+    with Job() as job:
+        _train(options, job)
+
+
+def _train(options: Namespace, job: Job) -> None:
+    devices, out = job.devices(options.device, options.threads), job.on_first_rank(partial(_output_folder, options))
+    options.quiet |= job.rank > 0
     training, validation = sources.load(options.data, options.val_fraction)
     kind, stored_shape = runs.kind_of(options.model), training.x.shape[1:]
     source, weights = _pretrained(kind, options)
@@ -48,10 +54,12 @@ def train(options: Namespace) -> None:
     model = (source.classifier if source else build or partial(build_from_file, options.model))(shape, classes)
     if weights:
         model.load_state_dict(checkpoint.model_part(checkpoint.read_arrays(weights)[0]))
-    optimizer, sizes = _optimizer(model, options), batch_sizes(len(training), options.batch_size, training=True)
+    # Batch norm cannot train on one sample, so no shard may be left with that few.
+    shards = job.size * len(devices) if any(True for _ in model.buffers()) else 1
+    optimizer, sizes = _optimizer(model, options), batch_sizes(len(training), options.batch_size, least=2 * shards)
     cosine = options.schedule == "cosine"
     scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs * len(sizes)) if cosine else None
-    trainer = Trainer(model, _loss, optimizer, scheduler=scheduler, device=device)
+    trainer = Trainer(model, _loss, optimizer, scheduler=scheduler, device=devices, comm=job.comm)
 
     indices = source is not None and source.takes_integers
     if indices and training.x.dtype.kind == "f":
@@ -70,25 +78,31 @@ def train(options: Namespace) -> None:
     for remark in source.remarks if source else ():
         say(remark)
     model.train()
-    plan = trainer.plan(prepare(training.x[: sizes[0]]), training.y[: sizes[0]])
+    job.require_same(f"{len(training):,} training and {len(validation):,} validation samples in batches of {sizes[0]}")
+    first = training.take(job.own(np.arange(sizes[0])))
+    plan = trainer.plan(prepare(first.x), first.y) if job.rank == 0 else None
     say(f"{len(training):,} training and {len(validation):,} validation samples of shape {shape}, {classes} classes")
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    say(f"{parameters:,} parameters, {plan.memory.total / 1e6:,.0f} MB planned, {device.threads} threads")
+    if plan:
+        say(f"{parameters:,} parameters, {plan.memory.total / 1e6:,.0f} MB planned, {job.describe(devices)}")
 
-    out.mkdir(parents=True, exist_ok=True)
-    for epoch in range(1, options.epochs + 1):
-        start = time.perf_counter()
-        loss = _train_epoch(trainer, training, prepare, epoch, options)
-        speed = len(training) / (time.perf_counter() - start)
-        if not all(parameter.isfinite().all() for parameter in model.parameters()):
-            raise _diverged("the weights stopped being finite", epoch)
-        accuracy = _accuracy(trainer, validation, prepare, options.batch_size)
+    def write(line: dict[str, float]) -> None:
         checkpoint.write_arrays(out / WEIGHTS, checkpoint.exact_state(model), notes)
         if source:
             source.save(model, shape, out)
-        with (out / METRICS).open("w" if epoch == 1 else "a") as file:
-            line = {"epoch": epoch, "loss": loss, "val_accuracy": accuracy, "samples_per_second": round(speed, 1)}
+        with (out / METRICS).open("w" if line["epoch"] == 1 else "a") as file:
             print(json.dumps(line), file=file)
+
+    job.on_first_rank(partial(out.mkdir, parents=True, exist_ok=True))
+    for epoch in range(1, options.epochs + 1):
+        start = time.perf_counter()
+        loss = _train_epoch(trainer, training, sizes, prepare, epoch, options, job)
+        speed = len(training) / (time.perf_counter() - start)
+        if not all(parameter.isfinite().all() for parameter in model.parameters()):
+            raise _diverged("the weights stopped being finite", epoch)
+        accuracy = _accuracy(trainer, validation, prepare, options.batch_size, job)
+        line = {"epoch": epoch, "loss": loss, "val_accuracy": accuracy, "samples_per_second": round(speed, 1)}
+        job.on_first_rank(partial(write, line))
         say(f"epoch {epoch}/{options.epochs}: loss {loss:.4f}, val accuracy {accuracy:.2%}, {speed:,.0f} samples/s")
     say(f"wrote {out / WEIGHTS} and {out / METRICS}")
 
@@ -149,7 +163,13 @@ def _loss(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _train_epoch(
-    trainer: Trainer, samples: Samples, prepare: Callable[[Array], Array], epoch: int, options: Namespace
+    trainer: Trainer,
+    samples: Samples,
+    sizes: list[int],
+    prepare: Callable[[Array], Array],
+    epoch: int,
+    options: Namespace,
+    job: Job,
 ) -> float:
     """The mean loss of the samples, each as it was when the model met it."""
     trainer.model.train()
@@ -162,16 +182,20 @@ def _train_epoch(
         disable=options.quiet,
         mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file needs few updates
     ) as bar:
-        for batch in batches(samples, options.batch_size, np.random.default_rng([options.seed, epoch])):
+        for rows in batches(sizes, np.random.default_rng([options.seed, epoch])):
+            batch = samples.take(job.own(rows))
             loss = trainer.step(prepare(batch.x), batch.y)[0].item()
             if not math.isfinite(loss):
                 raise _diverged(f"the loss became {loss}", epoch)
-            total, seen = total + loss * len(batch), seen + len(batch)
+            total, seen = total + loss * len(rows), seen + len(rows)
             bar.set_postfix_str(f"loss {total / seen:.4f}", refresh=False)
-            bar.update(len(batch))
+            bar.update(len(rows))
     return total / seen
 
 
-def _accuracy(trainer: Trainer, samples: Samples, prepare: Callable[[Array], Array], batch_size: int) -> float:
+def _accuracy(
+    trainer: Trainer, samples: Samples, prepare: Callable[[Array], Array], batch_size: int, job: Job
+) -> float:
     trainer.model.eval()
-    return sum(trainer.evaluate(prepare(b.x), b.y)[1].item() for b in batches(samples, batch_size)) / len(samples)
+    own = (samples.take(job.own(rows)) for rows in batches(batch_sizes(len(samples), batch_size)))
+    return sum(trainer.evaluate(prepare(batch.x), batch.y)[1].item() for batch in own) / len(samples)

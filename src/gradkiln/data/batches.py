@@ -1,12 +1,10 @@
 """Scaling samples, and dealing them out in batches."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from gradkiln._dtypes import Array, float32, float64
-from gradkiln.data.sources import Samples
 
 _PIECE = 1 << 22
 
@@ -35,15 +33,15 @@ class Standardization:
         return ((x - self.mean.astype(exact)) / self.std.astype(exact)).astype(float32, copy=False)
 
 
-def batch_sizes(samples: int, size: int, *, training: bool) -> list[int]:
-    """A lone last sample joins the batch before it while training, since batch norm cannot train on one."""
+def batch_sizes(samples: int, size: int, *, least: int = 1) -> list[int]:
+    """A last batch of fewer than `least` samples joins the one before it."""
     whole, rest = divmod(samples, size)
-    if training and whole and rest == 1:
-        return [size] * (whole - 1) + [size + 1]
+    if whole and 0 < rest < least:
+        return [size] * (whole - 1) + [size + rest]
     return [size] * whole + [rest] * (rest > 0)
 
 
-def batches(samples: Samples, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Samples]:
-    rows = np.arange(len(samples)) if shuffle is None else shuffle.permutation(len(samples))
-    ends = np.cumsum(batch_sizes(len(samples), size, training=shuffle is not None))
-    return map(samples.take, np.split(rows, ends[:-1]))
+def batches(sizes: list[int], shuffle: np.random.Generator | None = None) -> list[Array]:
+    """The numbers of each batch's samples."""
+    rows = np.arange(sum(sizes)) if shuffle is None else shuffle.permutation(sum(sizes))
+    return np.split(rows, np.cumsum(sizes)[:-1])

@@ -1,0 +1,61 @@
+"""The processes and devices that a command runs on: one process, or those that mpiexec has started."""
+
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Self, TypeVar
+
+from gradkiln._dtypes import Array
+from gradkiln._errors import ArgumentError, Error
+from gradkiln.runtime.device import Device
+from gradkiln.runtime.group import as_group, shard_sizes
+from gradkiln.runtime.ranks import launched, ranks_of
+
+T = TypeVar("T")
+
+
+class Job:
+    """In its `with` block, an error on any rank ends all, and the first rank reports it."""
+
+    def __init__(self) -> None:
+        self.comm = launched()
+        self._ranks = ranks_of(self.comm)
+        self.rank, self.size = (self._ranks.rank, self._ranks.size) if self._ranks else (0, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        # Any other error is a fault, whose traceback its own rank prints before it aborts the job.
+        if self._ranks is None or not (error is None or isinstance(error, Error | OSError)):
+            return
+        try:
+            with self._ranks.calls.together("finish"):
+                if error:
+                    raise error
+        except (Error, OSError):
+            if self.rank:
+                raise SystemExit(1) from None
+            raise
+
+    def devices(self, names: str, threads: int | None) -> list[Device]:
+        listed = [name.strip() for name in names.split(",")]
+        given = [name if threads is None else Device(name, threads) for name in listed]
+        return as_group(given, self._ranks.neighbours if self._ranks else 1)
+
+    def describe(self, devices: Sequence[Device]) -> str:
+        threads = f"{devices[0].threads} thread{'s' * (devices[0].threads > 1)}"
+        where = f" on each of {', '.join(map(str, devices))}" * (len(devices) > 1)
+        return threads + where + f", in each of {self.size} processes" * (self.size > 1)
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Its result on every rank."""
+        return self._ranks.from_first("write", work) if self._ranks else work()
+
+    def require_same(self, what: str) -> None:
+        if what != (first := self.on_first_rank(lambda: what)):
+            raise ArgumentError(f"this rank has {what}, but rank 0 has {first}.")
+
+    def own(self, rows: Array) -> Array:
+        """This rank's part of a batch."""
+        sizes = shard_sizes(len(rows), self.size)
+        return rows[sum(sizes[: self.rank]) :][: sizes[self.rank]]

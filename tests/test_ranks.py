@@ -1,0 +1,78 @@
+"""Training under mpiexec."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from splitting import trainer_of
+
+import gradkiln as gk
+from gradkiln.cli.main import main
+
+PROGRAMS = str(Path(__file__).with_name("rank_programs.py"))
+TRAIN = ["train", "mlp", "--data", "data.npz", "--epochs", "2", "--optimizer", "sgd", "--batch-size", "7"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = np.random.default_rng(0).normal(size=(22, 3)), np.arange(22) % 2
+    np.savez("data.npz", x=x[:15], y=y[:15], x_val=x[15:], y_val=y[15:])
+
+
+def mpiexec(*arguments):
+    launcher = Path(sys.executable).with_name("mpiexec")
+    command = [launcher if launcher.exists() else "mpiexec", "-n", "2", sys.executable, *arguments]
+    # With the launcher's own limit, a hang leaves no ranks behind.
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | {"MPIEXEC_TIMEOUT": "120"})
+
+
+def test_two_ranks_give_the_single_device_weights_and_raise_together():
+    job = mpiexec(PROGRAMS, "agree")
+    assert (job.returncode, job.stdout.count("agreed")) == (0, 2), job.stderr
+
+
+@pytest.mark.parametrize(("program", "message"), [("crash", "the disk has gone"), ("leave", "rank 1 has ended")])
+def test_a_rank_that_stops_ends_the_job(program, message):
+    job = mpiexec(PROGRAMS, program)
+    assert job.returncode != 0 and message in job.stderr and "timed out" not in job.stdout + job.stderr
+
+
+def test_the_command_gives_one_result_on_devices_and_ranks(capsys):
+    assert main([*TRAIN, "--out", "one"]) == main([*TRAIN, "--out", "devices", "--device", "cpu,cpu:1"]) == 0
+    assert "on each of cpu, cpu:1" in capsys.readouterr().out
+    job = mpiexec("-m", "gradkiln", *TRAIN)
+    assert job.returncode == 0 and job.stdout.count("epoch 2/2") == job.stdout.count("2 processes") == 1, job.stderr
+    (ranks,) = Path("runs").iterdir()
+
+    def result(run):
+        lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
+        metrics = np.array([[line["loss"], line["val_accuracy"]] for line in lines])
+        return {"metrics": metrics, **safetensors.numpy.load_file(Path(run, "model.safetensors"))}
+
+    for run in ("devices", ranks):
+        for name, array in result("one").items():
+            np.testing.assert_allclose(result(run)[name], array, rtol=1e-4, atol=1e-6)
+
+
+def test_the_command_reports_one_ranks_error_once():
+    Path("model.py").write_text(
+        "from mpi4py import MPI\nfrom gradkiln import nn\ndef make(): return nn.Linear(3 + MPI.COMM_WORLD.rank, 2)\n"
+    )
+    job = mpiexec("-m", "gradkiln", "train", "model.py:make", "--data", "data.npz")
+    assert job.returncode == 1 and job.stderr.count("gradkiln: error: on rank 1: ") == 1, job.stderr
+    assert "Traceback" not in job.stderr and not Path("runs").exists()
+
+
+def test_a_missing_package_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(ImportError, match=r'pip install mpi4py.*extra "mpi"') as caught:
+        trainer_of(comm=object())
+    assert isinstance(caught.value, gk.Error)
+    monkeypatch.setenv("PMI_SIZE", "2")
+    assert main(TRAIN) == 1 and "pip install mpi4py" in capsys.readouterr().err
