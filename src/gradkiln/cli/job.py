@@ -43,9 +43,11 @@ class Job:
         return as_group(given, self._ranks.neighbours if self._ranks else 1)
 
     def describe(self, devices: Sequence[Device]) -> str:
-        threads = f"{devices[0].threads} thread{'s' * (devices[0].threads > 1)}"
-        where = f" on each of {', '.join(map(str, devices))}" * (len(devices) > 1)
-        return threads + where + f", in each of {self.size} processes" * (self.size > 1)
+        names, threads = ", ".join(map(str, devices)), devices[0].threads
+        where = f"on {names}"
+        if threads:
+            where = f"{threads} thread{'s' * (threads > 1)}" + f" on each of {names}" * (len(devices) > 1)
+        return where + f", in each of {self.size} processes" * (self.size > 1)
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Its result on every rank."""

@@ -35,7 +35,7 @@ def as_group(given: DeviceLike, processes: int = 1) -> list[Device]:
     if sharers == 1 or devices[0].type != "cpu":
         return devices
     return [
-        Device(device.name, max(device.threads // sharers, 1)) if isinstance(name, str) else device
+        Device(device.name, max((device.threads or 1) // sharers, 1)) if isinstance(name, str) else device
         for name, device in zip(listed, devices, strict=True)
     ]
 

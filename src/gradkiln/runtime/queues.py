@@ -14,6 +14,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from gradkiln.backends.gpu.backend import GpuBackend
+from gradkiln.runtime.device import Device
+
 
 class Queue:
     """A thread that does work in order, and a counter that it raises on the way."""
@@ -118,19 +121,20 @@ def stop_waiting() -> None:
     _thread.in_turn = True
 
 
-def submit(devices: Sequence[str], use: Use, work: Callable[[], Any]) -> Run:
+def submit(devices: Sequence[Device], use: Use, work: Callable[[], Any]) -> Run:
     """Do `work` after all that is queued on these devices, and after any earlier run that it clashes with."""
     run = Run()
     run.set_running_or_notify_cancel()  # the random state and the schedule have moved on, so there is no way back
+    names = [device.name for device in devices]
     with _lock:
-        for name in devices:
+        for name in names:
             if name not in _queues:
                 _queues[name] = Queue(name, stop_waiting)
-        first, *others = own = [_queues[name] for name in devices]
+        first, *others = own = [_queues[name] for name in names]
         clashing = {e.queue: e for other, e in pending.values() if e.queue not in own and use.clashes(other)}
         for event in (*clashing.values(), *(queue.signal() for queue in others)):
             first.wait(event)
-        first.put(partial(_make, run, work))
+        first.put(partial(_make, run, devices, work))
         done = first.signal()
         for queue in others:
             queue.wait(done)
@@ -138,10 +142,13 @@ def submit(devices: Sequence[str], use: Use, work: Callable[[], Any]) -> Run:
     return run
 
 
-def _make(run: Run, work: Callable[[], Any]) -> None:
+def _make(run: Run, devices: Sequence[Device], work: Callable[[], Any]) -> None:
     start = time.perf_counter()
     try:
         finish = partial(run.set_result, work())
+        for device in devices:
+            if isinstance(device._backend, GpuBackend):
+                device._backend.finish()
     except BaseException as error:
         finish = partial(run.set_exception, error)
     run.seconds = time.perf_counter() - start

@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from gradkiln._errors import DTypeError
-from gradkiln.runtime import queues
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.group import DeviceLike, as_group
@@ -16,7 +15,7 @@ from gradkiln.tensors.sharding.batch import Split, SplitLike
 from gradkiln.tensors.sharding.compiled import SplitCompiled
 from gradkiln.tensors.sharding.replicas import Replicas
 from gradkiln.tensors.specialize import Specializer
-from gradkiln.tensors.submitting import deferred
+from gradkiln.tensors.submitting import submit
 from gradkiln.tensors.trace import compiling, refuse_inside_trace
 
 
@@ -30,7 +29,7 @@ class Compiled:
     def __init__(
         self, fn: Callable[..., Any], device: Device | None, name: str | None = None, policy: Policy | None = None
     ) -> None:
-        self.__wrapped__, self._device, self._arena = fn, device, Arena()
+        self.__wrapped__, self._arena = fn, Arena()
         self._programs = Specializer(fn, name or name_of(fn), [fn], device, self._arena, policy=policy)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +44,7 @@ class Compiled:
         refuse_inside_trace("submit")
         with self._arena.calls:
             found, call = self._programs.find(args, kwargs)
-            return queues.submit([self._device.name], found.program.use(), deferred(found, call))
+            return submit(found, call)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The memory, FLOPs and kernels of a call with these arguments. Nothing is allocated or run."""

@@ -1,6 +1,6 @@
 """Taking all that a run needs from the caller now, so that it can be made later."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 
 from gradkiln._errors import UsageError
+from gradkiln.runtime import queues
+from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.generator import generator
 from gradkiln.tensors.specialize import Call, Specialization
 
 
 def captured(values: Sequence[Any]) -> list[Any]:
-    return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+    arrays = (value.array if isinstance(value, Storage) else value for value in values)
+    return [array.copy() if isinstance(array, np.ndarray) else array for array in arrays]
 
 
-def deferred(found: Specialization, call: Call) -> Callable[[], Any]:
-    """The run, with today's inputs, learning rate and random keys."""
+def submit(found: Specialization, call: Call) -> queues.Run:
+    """Queue the run, with the inputs, learning rate and random keys of this moment."""
     if found.changed:
         raise UsageError("a submitted run cannot change an argument in place, since it works on a copy. Use clone().")
     inputs = captured(found.inputs(call))
     generator.calls += found.draws
-    return partial(replace(found, feeds=[], draws=False).run, Call([], inputs))
+    work = partial(replace(found, feeds=[], draws=False).run, Call([], inputs))
+    return queues.submit([found.program._device], found.program.use(), work)

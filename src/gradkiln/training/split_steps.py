@@ -69,7 +69,7 @@ class SplitSteps:
         run = self._prepare("step", batch, keywords)
         update, inputs = self._update(run)
         run.capture()
-        return queues.submit(self._replicas.names, run.use(update.program), partial(self._step, run, update, inputs))
+        return queues.submit(self._replicas.devices, run.use(update.program), partial(self._step, run, update, inputs))
 
     def forward(self, batch: Batch, keywords: dict[str, Any]) -> tuple[Any, Pending]:
         run = self._prepare("forward", batch, keywords)

@@ -24,7 +24,7 @@ from gradkiln.tensors.compiled import name_of
 from gradkiln.tensors.sharding.batch import Split, SplitLike
 from gradkiln.tensors.sharding.replicas import Replicas
 from gradkiln.tensors.specialize import Call, Specialization, Specializer
-from gradkiln.tensors.submitting import deferred
+from gradkiln.tensors.submitting import submit
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.trace import refuse_inside_trace
 from gradkiln.training import checkpoint
@@ -76,11 +76,11 @@ class Trainer:
         self._pending: Pending | None = None
         self._ranks = ranks_of(comm)
         devices = as_group(device, self._ranks.neighbours if self._ranks else 1)
-        self._device, axes = devices[0], Split(split, loss_fn, skipped=1)
-        policy = checked_policy(algorithms, self._device)
+        axes = Split(split, loss_fn, skipped=1)
+        policy = checked_policy(algorithms, devices[0])
 
         # These functions do not refer to the trainer, so that dropping it frees its arena at once.
-        programs = partial(Specializer, device=self._device, arena=self._arena, policy=policy)
+        programs = partial(Specializer, device=devices[0], arena=self._arena, policy=policy)
         run, name = partial(run_loss, model, loss_fn), name_of(loss_fn)
         watched = [model, loss_fn]
         self._steps = programs(run, name, watched, extend=partial(add_update, model, optimizer))
@@ -152,7 +152,7 @@ class Trainer:
                 future = self._split.submit(batch, keywords)
             else:
                 found, call = self._find(self._steps, batch, keywords)
-                future = queues.submit([self._device.name], found.program.use(), deferred(found, call))
+                future = submit(found, call)
             if self._scheduler is not None:
                 self._scheduler.step()
             return future

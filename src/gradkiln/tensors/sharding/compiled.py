@@ -29,7 +29,7 @@ class SplitCompiled:
         with self._replicas.turn:
             run = self._function.prepare("call", args, kwargs)
             run.capture()
-            return queues.submit(self._replicas.names, run.use(), run.call)
+            return queues.submit(self._replicas.devices, run.use(), run.call)
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The memory, FLOPs and kernels of a call with these arguments, on all devices together."""

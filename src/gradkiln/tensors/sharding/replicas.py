@@ -29,7 +29,6 @@ class Replicas:
     def __init__(self, devices: Sequence[Device], ranks: Ranks | None, split: Split, policy: Policy | None) -> None:
         self.devices, self.ranks, self.split, self.policy = devices, ranks, split, policy
         self.arenas, self.exchange = [Arena() for _ in devices], Exchange(devices[0])
-        self.names = [device.name for device in devices]
 
     @property
     def turn(self) -> AbstractContextManager[Any]:

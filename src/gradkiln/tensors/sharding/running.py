@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._dtypes import Array
 from gradkiln.runtime import queues
 from gradkiln.runtime.exchange import Exchange, Parcel
 from gradkiln.runtime.group import at_once
@@ -34,7 +33,7 @@ class SplitRun:
         self.programs = [found.program for found, *_ in shards]
         self._inputs = [found.inputs(call) for found, call, _ in shards]
         self._exchange, self._ranks, self._idle = exchange, ranks, idle
-        self._outputs: list[list[Array]] = []
+        self._outputs: list[list[Storage]] = []
         self._draws = self._first.draws
         # Found here, since a submitted run must not trace or compile beside the caller.
         alone = ranks is not None and len(shards) == 1  # then MPI reads the outboxes
@@ -84,7 +83,7 @@ class SplitRun:
     def _run(self, start: int, stop: int) -> None:
         parcels, results = self.layout.rounds.parcels, self.layout.rounds.results
 
-        def run(program: Program, inputs: list[Any], phases: range) -> list[list[Array]]:
+        def run(program: Program, inputs: list[Any], phases: range) -> list[list[Storage]]:
             return [program.run(() if phase else inputs, phase) for phase in phases]
 
         self.settle()
@@ -115,12 +114,15 @@ class SplitRun:
         self._count_draws()
         leaves = [self.layout.numbers.get(number, leaf) for number, leaf in enumerate(self._first.leaves)]
         for (number, axis), *parts in zip(self.layout.axes.items(), *self._outputs, strict=True):
-            array = parts[0] if axis is None else np.concatenate(parts, axis)
-            if axis is not None and self._idle:
-                array = array.take([], axis)
-            leaves[number] = Tensor._stored(Storage.owning(array))
+            leaves[number] = Tensor._stored(parts[0] if axis is None else self._joined(parts, axis))
         self._inputs, self._outputs = [[] for _ in self.programs], []
         return trees.unflatten(self._first.structure, iter(leaves))
+
+    def _joined(self, parts: Sequence[Storage], axis: int) -> Storage:
+        array = np.concatenate([part.array for part in parts], axis)
+        joined = Storage.owning(np.ascontiguousarray(array.take([], axis) if self._idle else array))
+        joined.home = parts[0].home
+        return joined
 
     def plan(self, also_held: Sequence[Storage] = (), others: Sequence[Program] = ()) -> Plan:
         """Of all this process's devices together."""

@@ -60,7 +60,7 @@ class Survey:
         self.numbers: dict[Hashable, float] = {}
         self.shapes: dict[Hashable, Shape] = {}
         self.rows, self._sites = rows, Sites()
-        trace = Trace(float_type=outer.float_type)
+        trace = Trace(float_type=outer.float_type, device=outer.device)
         trace.watch = outer.watch
 
         def enlarged(leaf: Any, axis: int | None) -> Any:
