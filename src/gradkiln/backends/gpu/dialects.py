@@ -55,6 +55,7 @@ OPENCL = Dialect(
     passes_offsets=True,
 )
 
+# CUDA's conversions saturate, but most of them turn NaN into the top bit rather than into zero.
 CUDA = Dialect(
     prelude=f"""{_types(_CUDA_TYPES, _OPENCL_TYPES | {"i64": "longlong", "u64": "ulonglong"})}
 #define GLOBAL
@@ -70,12 +71,12 @@ CUDA = Dialect(
 #define as_int __float_as_int
 #define as_double __longlong_as_double
 #define as_long __double_as_longlong
-__device__ inline i32 convert_int_sat(f32 x) {{ return __float2int_rz(x); }}
-__device__ inline i32 convert_int_sat(f64 x) {{ return __double2int_rz(x); }}
-__device__ inline i64 convert_long_sat(f32 x) {{ return __float2ll_rz(x); }}
-__device__ inline i64 convert_long_sat(f64 x) {{ return __double2ll_rz(x); }}
-__device__ inline u64 convert_ulong_sat(f32 x) {{ return __float2ull_rz(x); }}
-__device__ inline u64 convert_ulong_sat(f64 x) {{ return __double2ull_rz(x); }}
+__device__ inline i32 convert_int_sat(f32 x) {{ return x == x ? __float2int_rz(x) : 0; }}
+__device__ inline i32 convert_int_sat(f64 x) {{ return x == x ? __double2int_rz(x) : 0; }}
+__device__ inline i64 convert_long_sat(f32 x) {{ return x == x ? __float2ll_rz(x) : 0; }}
+__device__ inline i64 convert_long_sat(f64 x) {{ return x == x ? __double2ll_rz(x) : 0; }}
+__device__ inline u64 convert_ulong_sat(f32 x) {{ return x == x ? __float2ull_rz(x) : 0; }}
+__device__ inline u64 convert_ulong_sat(f64 x) {{ return x == x ? __double2ull_rz(x) : 0; }}
 """,
     head='extern "C" __global__ __launch_bounds__({threads}) void',
     passes_offsets=False,

@@ -1,0 +1,70 @@
+"""A CUDA device behind the interface of `backends/gpu/backend.py`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from gradkiln._dtypes import Array
+from gradkiln._errors import OutOfMemoryError
+from gradkiln.backends.cuda.compiler import Compiler
+from gradkiln.backends.cuda.driver import call
+from gradkiln.backends.cuda.recording import GraphRecording, pointer
+from gradkiln.backends.cuda.staging import Staging
+from gradkiln.backends.cuda.stream import Stream
+from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend
+from gradkiln.backends.gpu.dialects import CUDA
+
+
+class CudaBackend(GpuBackend):
+    name = "cuda"
+    dialect = CUDA
+
+    def __init__(self, description: Description, device: cu.CUdevice, compiler: Compiler) -> None:
+        super().__init__(description)
+        self._compiler, self._stream = compiler, Stream(device, self.require_own_process)
+        self._staging = Staging(self._stream)
+
+    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Any]:
+        images = self._compiler.images(list(sources.values()))
+        with self._stream.current():
+            return {
+                name: call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image), name.encode())
+                for name, image in zip(sources, images, strict=True)
+            }
+
+    def new_buffer(self, nbytes: int) -> int | None:
+        with self._stream.current():
+            try:
+                return int(call(cu.cuMemAlloc, nbytes))
+            except OutOfMemoryError:
+                return None
+
+    def free_buffer(self, handle: int) -> None:
+        self.finish()  # cuMemFree may wait for queued work, but does not promise to
+        with self._stream.current():
+            call(cu.cuMemFree, handle)
+
+    def upload(self, target: Address, source: Array) -> None:
+        self._staging.upload(pointer(target), source)
+
+    def download(self, target: Array, source: Address) -> None:
+        with self._stream.current():
+            try:
+                call(cu.cuMemcpyDtoHAsync, target.ctypes.data, pointer(source), target.nbytes, self._stream.handle)
+            finally:  # even an interrupt must not let the target be freed before the copy
+                self.finish()
+
+    def copy(self, target: Address, source: Address, nbytes: int) -> None:
+        with self._stream.current():
+            call(cu.cuMemcpyDtoDAsync, pointer(target), pointer(source), nbytes, self._stream.handle)
+
+    def fill(self, target: Address, byte: int, nbytes: int) -> None:
+        with self._stream.current():
+            call(cu.cuMemsetD8Async, pointer(target), byte, nbytes, self._stream.handle)
+
+    def record(self, calls: Sequence[Call]) -> GraphRecording:
+        return GraphRecording(self._stream, calls)
+
+    def finish(self) -> None:
+        self._stream.wait()

@@ -1,0 +1,78 @@
+"""Reads the limits of the driver's cards, and checks that the driver, NVRTC and each card suit one another."""
+
+from cuda.bindings import driver as cu
+
+from gradkiln._errors import DeviceError
+from gradkiln.backends.cuda import compiler
+from gradkiln.backends.cuda.backend import CudaBackend
+from gradkiln.backends.cuda.driver import UPDATE_DRIVER, call
+from gradkiln.backends.gpu.backend import Description
+from gradkiln.backends.gpu.found import Found
+from gradkiln.kernels.gpu.limits import Limits
+
+# Every card takes 4 KB of arguments, and ours are pointers.
+_MOST_ARGUMENTS = 4096 // 8
+_LONGEST_NAME = 256
+
+
+def cards() -> list[Found]:
+    """A card that is too old keeps its number among usable ones, and raises when it is opened."""
+    call(cu.cuInit, 0)
+    devices = [call(cu.cuDeviceGet, number) for number in range(call(cu.cuDeviceGetCount))]
+    if not devices:
+        raise DeviceError(f"no CUDA device was found.\nCUDA needs an NVIDIA GPU. {UPDATE_DRIVER}")
+    _compiler_for(max(devices, key=_capability))
+    return list(map(_found, devices))
+
+
+def _found(device: cu.CUdevice) -> Found:
+    description = _describe(device)
+    return Found(description, lambda: CudaBackend(description, device, _compiler_for(device)))
+
+
+def _attribute(device: cu.CUdevice, name: str) -> int:
+    return call(cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+
+
+def _capability(device: cu.CUdevice) -> int:
+    return 10 * _attribute(device, "COMPUTE_CAPABILITY_MAJOR") + _attribute(device, "COMPUTE_CAPABILITY_MINOR")
+
+
+def _driver_version() -> compiler.Version:
+    number = call(cu.cuDriverGetVersion)
+    return number // 1000, number % 1000 // 10
+
+
+def _dotted(version: compiler.Version) -> str:
+    return "{}.{}".format(*version)
+
+
+def _compiler_for(device: cu.CUdevice) -> compiler.Compiler:
+    """A driver loads the cubins of any NVRTC of its own major version, but no PTX that is newer than itself."""
+    chosen, driver = compiler.Compiler(_capability(device)), _driver_version()
+    needed = chosen.version if chosen.makes_ptx else (chosen.version[0], 0)
+    if driver < needed:
+        older = f" Or keep it and use CUDA 12: `{compiler.CUDA_12}`." if driver[0] == 12 < needed[0] else ""
+        raise DeviceError(
+            f"the NVIDIA driver runs CUDA up to {_dotted(driver)}, but the code of NVRTC {_dotted(chosen.version)} "
+            f"needs {_dotted(needed)}.\n{UPDATE_DRIVER}{older}"
+        )
+    return chosen
+
+
+def _describe(device: cu.CUdevice) -> Description:
+    memory = call(cu.cuDeviceTotalMem, device)
+    return Description(
+        model=call(cu.cuDeviceGetName, _LONGEST_NAME, device).partition(b"\0")[0].decode(errors="replace").strip(),
+        kind="gpu",
+        low_power=bool(_attribute(device, "INTEGRATED")),
+        memory_bytes=memory,
+        largest_buffer=memory,
+        limits=Limits(
+            units=_attribute(device, "MULTIPROCESSOR_COUNT"),
+            most_threads=_attribute(device, "MAX_THREADS_PER_BLOCK"),
+            local_bytes=_attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK"),
+            most_arguments=_MOST_ARGUMENTS,
+        ),
+        software=f"CUDA {_dotted(_driver_version())} NVRTC {_dotted(compiler.version())}",
+    )

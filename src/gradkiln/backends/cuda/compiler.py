@@ -1,0 +1,94 @@
+"""From CUDA C++ to what the driver loads, with NVRTC and the disk cache. It needs no driver and no GPU."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from cuda.bindings import nvrtc
+
+from gradkiln._errors import DeviceError, MissingPackageError
+from gradkiln.backends import cache
+from gradkiln.backends.cpu.limits import usable_cores
+from gradkiln.backends.gpu.dialects import CUDA
+
+Version = tuple[int, int]
+
+CUDA_12 = 'pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12'
+
+
+def _call(function: Any, *arguments: object) -> list[Any]:
+    status, *results = function(*arguments)
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise DeviceError(f"{function.__name__} failed with {status.name}.")
+    return results
+
+
+def _fetch(program: nvrtc.nvrtcProgram, size_of: Any, read: Any) -> bytes:
+    contents = bytearray(*_call(size_of, program))
+    _call(read, program, contents)
+    return bytes(contents)
+
+
+def version() -> Version:
+    try:
+        major, minor = _call(nvrtc.nvrtcVersion)
+    except RuntimeError:  # the bindings look for the library on the first call
+        from cuda.bindings import __version__
+
+        package = "nvidia-cuda-nvrtc-cu12" if __version__.startswith("12.") else "nvidia-cuda-nvrtc"
+        raise MissingPackageError("A CUDA device", package, extra="cuda") from None
+    return major, minor
+
+
+class Compiler:
+    """For one compute capability: 80 is 8.0. A card that NVRTC does not know gets PTX, which its driver compiles."""
+
+    def __init__(self, capability: int) -> None:
+        self.version = version()
+        (known,) = _call(nvrtc.nvrtcGetSupportedArchs)
+        if capability < min(known):
+            older = f"Cards from 5.0 on work with CUDA 12: `{CUDA_12}`. " if capability >= 50 else ""
+            raise DeviceError(
+                f"this GPU has compute capability {capability / 10}, but NVRTC {self.version[0]} needs "
+                f"{min(known) / 10} or more.\n{older}OpenCL may still run on it."
+            )
+        self.makes_ptx = capability not in known
+        nearest = max(number for number in known if number <= capability)
+        # Kernels call fma() where they mean it, so that results do not depend on what a compiler contracts.
+        self._options = [f"--gpu-architecture={'compute' if self.makes_ptx else 'sm'}_{nearest}", "--fmad=false"]
+        if self.version >= (12, 4):
+            self._options.append("--minimal")  # leaves out declarations that take time to read
+        if self.version >= (12, 9):
+            self._options.append("--no-cache")  # we have our own
+
+    def images(self, kernels: Sequence[str]) -> list[bytes]:
+        """A program for each kernel, so that the cache serves a changed model too. NVRTC runs without the GIL."""
+        pool = ThreadPoolExecutor(usable_cores())
+        try:
+            return list(pool.map(self._image, kernels))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _image(self, kernel: str) -> bytes:
+        key = "cuda" + hashlib.sha256(f"{self.version} {self._options}\n{CUDA.prelude}{kernel}".encode()).hexdigest()
+        if (image := cache.read(key)) is None:
+            image = self.compile(kernel)[0]
+            cache.write(key, image)
+        return image
+
+    def compile(self, kernel: str, *more_options: str) -> tuple[bytes, str]:
+        """A cubin, or PTX with the zero at its end that the driver needs, and the log."""
+        options = [option.encode() for option in (*self._options, *more_options)]
+        (program,) = _call(nvrtc.nvrtcCreateProgram, (CUDA.prelude + kernel).encode(), b"kernel.cu", 0, [], [])
+        try:
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            text = log.decode(errors="replace").rstrip("\0")
+            if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+                raise DeviceError(f"nvrtcCompileProgram failed with {status.name}.\n{text}")
+            if self.makes_ptx:
+                return _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), text
+            return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text
+        finally:
+            _call(nvrtc.nvrtcDestroyProgram, program)

@@ -1,0 +1,50 @@
+"""Uploads, by way of page-locked memory of our own.
+
+From the caller's memory, the driver may wait for all earlier work if that is pageable. If another library has locked
+it, the driver reads it later, when the caller may have changed it.
+"""
+
+import ctypes
+import threading
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from gradkiln._dtypes import Array, uint8
+from gradkiln.backends.cuda.driver import call
+from gradkiln.backends.cuda.stream import Stream
+
+# The host may be nearly so many segments ahead of the device.
+_SEGMENTS, _SEGMENT_BYTES = 8, 4 << 20
+_ALIGNMENT = 256
+
+
+class Staging:
+    """A ring. An event follows the copies out of each segment, and is waited for before the segment is filled again."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._lock, nbytes = stream, threading.Lock(), _SEGMENTS * _SEGMENT_BYTES
+        with stream.current():
+            start = int(call(cu.cuMemHostAlloc, nbytes, 0))
+            untimed = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+            self._events = [call(cu.cuEventCreate, untimed) for _ in range(_SEGMENTS)]
+        self._segments = np.frombuffer((ctypes.c_ubyte * nbytes).from_address(start), uint8).reshape(_SEGMENTS, -1)
+        self._number = self._used = 0
+
+    def upload(self, target: int, source: Array) -> None:
+        with self._stream.current(), self._lock:
+            done = 0
+            while done < source.size:
+                if self._used == _SEGMENT_BYTES:
+                    self._advance()
+                piece = self._segments[self._number, self._used : self._used + source.size - done]
+                self._used += -(-piece.size // _ALIGNMENT) * _ALIGNMENT
+                piece[:] = source[done : done + piece.size]
+                call(cu.cuMemcpyHtoDAsync, target + done, piece.ctypes.data, piece.size, self._stream.handle)
+                done += piece.size
+
+    def _advance(self) -> None:
+        following = (self._number + 1) % _SEGMENTS
+        call(cu.cuEventRecord, self._events[self._number], self._stream.handle)
+        call(cu.cuEventSynchronize, self._events[following])  # returns at once if it has never been recorded
+        self._number, self._used = following, 0

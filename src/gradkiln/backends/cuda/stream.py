@@ -1,0 +1,52 @@
+"""A device's context, and the one stream that all of our work on it goes through."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from gradkiln.backends.cuda.driver import call
+
+
+class Stream:
+    """It lasts as long as the process, whose end frees everything.
+
+    The context is the device's primary one, which PyTorch and other libraries share. Its flags are left alone, and the
+    stream does not wait for their default stream.
+    """
+
+    def __init__(self, device: cu.CUdevice, require_own_process: Callable[[], None]) -> None:
+        self._require_own_process = require_own_process
+        self._abandoned: deque[tuple[Any, Any]] = deque()
+        self._context = call(cu.cuDevicePrimaryCtxRetain, device)
+        with self.current():
+            self.handle = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Every call that needs the context is made in here. The thread gets its own context back afterwards."""
+        self._require_own_process()
+        call(cu.cuCtxPushCurrent, self._context)
+        try:
+            while self._abandoned:
+                self._destroy_one()
+            yield
+        finally:
+            call(cu.cuCtxPopCurrent)
+
+    def abandon(self, destroy: Any, handle: Any) -> None:
+        """Only leaves a note, since a finaliser may run on any thread, in a forked child, or after the driver's end."""
+        self._abandoned.append((destroy, handle))
+
+    def _destroy_one(self) -> None:
+        try:
+            destroy, handle = self._abandoned.popleft()
+        except IndexError:  # another thread took the last
+            return
+        call(destroy, handle)
+
+    def wait(self) -> None:
+        with self.current():
+            call(cu.cuStreamSynchronize, self.handle)
