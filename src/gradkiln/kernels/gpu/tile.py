@@ -13,6 +13,9 @@ from gradkiln.loops.index import ZERO, Index, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value, literal, multiply_add, pick, select, spread, within
 
+# The loads of so many neighbouring threads are joined into one.
+_COALESCED = 32
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -35,12 +38,20 @@ class _Stage:
         depth, lanes, threads = tile.tiling.depth, operand.lanes, tile.tiling.threads
         self._count = depth * length // lanes
         self._items = [tile.thread + round_ * threads for round_ in range(ceil_div(self._count, threads))]
-        self._grid = (length, depth // lanes) if operand.along_terms else (depth, length // lanes)
+        run = min(length // lanes, _COALESCED)
+        self._grid = (length, depth // lanes) if operand.along_terms else (length // lanes // run, depth, run)
 
     def _place(self, item: Index) -> tuple[Index, Index]:
-        """The line and term of an item's first lane."""
-        outer, inner = unravel(item, self._grid)
-        return (outer, inner * self._operand.lanes)[:: 1 if self._operand.along_terms else -1]  # type: ignore[return-value]
+        """The line and term of an item's first lane.
+
+        Lines go in short runs, which gives a thread several lines of few terms: a line's address is worked out once,
+        but a term's anew for every chunk.
+        """
+        if self._operand.along_terms:
+            line, vector = unravel(item, self._grid)
+            return line, vector * self._operand.lanes
+        run, term, vector = unravel(item, self._grid)
+        return (run * self._grid[-1] + vector) * self._operand.lanes, term
 
     def fetch(self, chunk: Index, terms: Index) -> list[Value]:
         """Lines past the last repeat it, and their sums are never read. Terms past the last are zeros."""
