@@ -1,6 +1,7 @@
 """From CUDA C++ to what the driver loads, with NVRTC and the disk cache. It needs no driver and no GPU."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from gradkiln._errors import DeviceError, MissingPackageError
+from gradkiln._version import VERSION
 from gradkiln.backends import cache
 from gradkiln.backends.cpu.limits import usable_cores
 from gradkiln.backends.gpu.dialects import CUDA
@@ -57,10 +59,12 @@ class Compiler:
         nearest = max(number for number in known if number <= capability)
         # Kernels call fma() where they mean it, so that results do not depend on what a compiler contracts.
         self._options = [f"--gpu-architecture={'compute' if self.makes_ptx else 'sm'}_{nearest}", "--fmad=false"]
+        if not self.makes_ptx:
+            self._options.append("--ptxas-options=--verbose")
         if self.version >= (12, 4):
             self._options.append("--minimal")  # leaves out declarations that take time to read
         if self.version >= (12, 9):
-            self._options.append("--no-cache")  # we have our own
+            self._options.append("--no-cache")  # we have our own, and a hit in this one would come without ptxas's log
 
     def images(self, kernels: Sequence[str]) -> list[bytes]:
         """A program for each kernel, so that the cache serves a changed model too. NVRTC runs without the GIL."""
@@ -71,15 +75,26 @@ class Compiler:
             pool.shutdown(cancel_futures=True)
 
     def _image(self, kernel: str) -> bytes:
-        key = "cuda" + hashlib.sha256(f"{self.version} {self._options}\n{CUDA.prelude}{kernel}".encode()).hexdigest()
+        context = f"{VERSION} {self.version} {self._options}\n{CUDA.prelude}"
+        key = "cuda" + hashlib.sha256((context + kernel).encode()).hexdigest()
         if (image := cache.read(key)) is None:
             image = self.compile(kernel)[0]
             cache.write(key, image)
         return image
 
-    def compile(self, kernel: str, *more_options: str) -> tuple[bytes, str]:
+    def compile(self, kernel: str) -> tuple[bytes, str]:
         """A cubin, or PTX with the zero at its end that the driver needs, and the log."""
-        options = [option.encode() for option in (*self._options, *more_options)]
+        if "WAIT_FOR_ALL" in kernel:
+            # NVRTC moves accesses through a restrict pointer across barriers, as if no other thread wrote there.
+            kernel = re.sub(r"(GLOBAL \w+\*) restrict", r"\1", kernel)
+        image, log = self._run(kernel)
+        if re.search(r"[1-9]\d* bytes spill", log):
+            # ptxas spills to fit one more block on a multiprocessor, unless it is told that a single one will do.
+            return self._run(re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", kernel))
+        return image, log
+
+    def _run(self, kernel: str) -> tuple[bytes, str]:
+        options = [option.encode() for option in self._options]
         (program,) = _call(nvrtc.nvrtcCreateProgram, (CUDA.prelude + kernel).encode(), b"kernel.cu", 0, [], [])
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

@@ -10,7 +10,7 @@ import threading
 import numpy as np
 from cuda.bindings import driver as cu
 
-from gradkiln._dtypes import Array, uint8
+from gradkiln._dtypes import Array
 from gradkiln.backends.cuda.driver import call
 from gradkiln.backends.cuda.stream import Stream
 
@@ -28,7 +28,7 @@ class Staging:
             start = int(call(cu.cuMemHostAlloc, nbytes, 0))
             untimed = int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
             self._events = [call(cu.cuEventCreate, untimed) for _ in range(_SEGMENTS)]
-        self._segments = np.frombuffer((ctypes.c_ubyte * nbytes).from_address(start), uint8).reshape(_SEGMENTS, -1)
+        self._segments = np.ctypeslib.as_array((ctypes.c_ubyte * nbytes).from_address(start)).reshape(_SEGMENTS, -1)
         self._number = self._used = 0
 
     def upload(self, target: int, source: Array) -> None:
