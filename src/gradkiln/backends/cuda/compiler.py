@@ -16,7 +16,8 @@ from gradkiln.backends.gpu.dialects import CUDA
 
 Version = tuple[int, int]
 
-CUDA_12 = 'pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12'
+# The bindings load the newest NVRTC that is installed, whatever their own version.
+CUDA_12 = 'pip uninstall nvidia-cuda-nvrtc; pip install "cuda-bindings<13" nvidia-cuda-nvrtc-cu12'
 
 
 def _call(function: Any, *arguments: object) -> list[Any]:
