@@ -7,6 +7,7 @@ from gradkiln.backends.gpu.backend import Address, GpuBackend
 from gradkiln.compiler.pipeline import Schedule
 from gradkiln.graph.node import Node
 from gradkiln.loops.builder import CACHE_LINE
+from gradkiln.runtime import queues
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.gpu_runner import GpuRunner
@@ -64,6 +65,9 @@ class GpuBorrower:
                 self._states.clear()
 
     def run(self, storages: Sequence[Storage], workspace: Storage | None) -> None:
+        if queues.pending:
+            for storage in storages:
+                queues.take_turn(storage.whole)
         with self._ready(storages, workspace) as runner:
             runner.run(0)
             if workspace is not None:

@@ -138,6 +138,9 @@ class Storage:
             value = value.snapshot()  # they may overlap
         if not isinstance(value, Storage):
             return self.write(value)
+        if queues.pending:
+            queues.take_turn(value.whole)
+            queues.take_turn(self.whole)
         gpu = value._gpu
         is_alike = (value.shape, value.dtype, value.order) == (self.shape, self.dtype, self.order)
         if gpu is None or not (is_alike and self.nbytes) or self._gpu is not gpu:
@@ -148,6 +151,8 @@ class Storage:
 
     def snapshot(self) -> "Array | Storage":
         """A copy for `assign`, made without a transfer."""
+        if queues.pending:
+            queues.take_turn(self.whole)
         gpu = self.whole._ahead
         if gpu is None or not self.nbytes:
             return self.array.copy()
@@ -222,7 +227,7 @@ class _Part(Storage):
 
     @property
     def array(self) -> Array:
-        if self._whole._ahead is not None:
+        if queues.pending or self._whole._ahead is not None:
             _ = self._whole.array
         return self.memory if self._ahead is None else super().array
 
