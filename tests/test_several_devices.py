@@ -69,6 +69,16 @@ def test_sums_over_the_batch_take_in_all_shards_wherever_they_stand():
     assert rows == 3
 
 
+def test_a_scan_can_follow_a_sum_over_the_batch():
+    def loss_fn(model, x, y):
+        out = model(x)
+        return gk.scan(lambda h, v: ((h * v).tanh() + v, None), out[:, 0], (out - out.mean(0)).t())[0].square().mean()
+
+    one, two, batch = trainer_of(loss_fn), trainer_of(loss_fn, device=TWO), batch_of(4)
+    assert_close([two.step(*batch)], [one.step(*batch)])
+    assert_close(two.model.state_dict(), one.model.state_dict())
+
+
 def test_split_names_other_axes_and_whole_arguments():
     cell, generator = nn.RNN(2, 3), np.random.default_rng(0)
 
@@ -137,6 +147,7 @@ def test_shards_run_at_the_same_time(monkeypatch):
         (lambda x: x @ x.t(), "more than one axis"),
         (lambda x: x.t() @ x, "no batch axis"),
         (lambda x: x[0], "no batch axis"),
+        (lambda x: len(x) - (x > 0).sum(), "no batch axis"),
         (lambda x: x.softmax(0), "along the batch"),
         (lambda x: x.argmax(), "along the batch"),
         (lambda x: x.prod(), "along the batch"),

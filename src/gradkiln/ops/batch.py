@@ -14,6 +14,9 @@ class Splitting(Protocol):
     def number(self, value: float) -> float:
         """What a constant is for the whole batch. It differs where it was computed from a size."""
 
+    def integer(self, value: int, node: Node) -> None:
+        """Told of a whole-number constant. It may be an index or a bound, so it stays the shard's."""
+
     def spans(self, shape: Shape, axes: Sequence[int]) -> bool:
         """Whether the batch lies along these axes."""
 

@@ -29,12 +29,16 @@ class Fill(Operator):
 
 
 def fill(value: float, shape: Shape, dtype: DType) -> Node:
+    how = splitting.get()
     if dtype.kind == "f":
-        value = how.number(float(value)) if (how := splitting.get()) else float(value)
+        value = how.number(float(value)) if how else float(value)
     else:
         with np.errstate(all="ignore"):
             value = np.asarray(value).astype(dtype).item()
-    return Node(Fill(value, repr(value)), (), shape, dtype)
+    node = Node(Fill(value, repr(value)), (), shape, dtype)
+    if how and dtype.kind in "iu":
+        how.integer(int(value), node)
+    return node
 
 
 def filled_with(node: Node) -> float | None:

@@ -141,6 +141,10 @@ class Ranks:
         self.neighbours = sum(not cores.isdisjoint(others) for others in machine.allgather(cores))
         machine.Free()
 
+    def require_threads(self) -> None:
+        if _mpi().Query_thread() < _mpi().THREAD_MULTIPLE:
+            raise UsageError("submit needs MPI to be started with MPI_THREAD_MULTIPLE, as mpi4py does by default.")
+
     def from_first(self, topic: str, make: Callable[[], T]) -> T:
         """What `make` gives on the first rank, which alone calls it."""
         from mpi4py.util import pkl5  # which can send more than 2 GB

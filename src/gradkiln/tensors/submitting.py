@@ -15,8 +15,8 @@ from gradkiln.tensors.specialize import Call, Specialization
 
 
 def captured(values: Sequence[Any]) -> list[Any]:
-    arrays = (value.array if isinstance(value, Storage) else value for value in values)
-    return [array.copy() if isinstance(array, np.ndarray) else array for array in arrays]
+    queues.take_turn(*(value.whole for value in values if isinstance(value, Storage)))
+    return [x.snapshot() if isinstance(x, Storage) else x.copy() if isinstance(x, np.ndarray) else x for x in values]
 
 
 def submit(found: Specialization, call: Call) -> queues.Run:

@@ -66,6 +66,8 @@ class SplitSteps:
         return self._step(run, *self._update(run))
 
     def submit(self, batch: Batch, keywords: dict[str, Any]) -> Future[Any]:
+        if self._replicas.ranks:
+            self._replicas.ranks.require_threads()
         run = self._prepare("step", batch, keywords)
         update, inputs = self._update(run)
         run.capture()

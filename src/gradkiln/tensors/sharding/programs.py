@@ -123,7 +123,7 @@ def _trace_shard(
         whole = survey.results[number] if survey else node.shape
         outputs[number], axes[number] = _with_batch_axis(node, whole, survey.rows if survey else 0)
         if axes[number] is None and node in own:
-            raise cannot_split(f"result {number}, of shape {whole}, has no batch axis but depends on single samples")
+            raise cannot_split(f"result {number}, of shape {whole}, has no batch axis but differs between shards")
     states = {storage: shard.pooled_state(storage, value, value in own) for storage, value in written.items()}
     trained = differentiate(trace, result, shard.start_gradient) if differentiate else {}
     gradients = {

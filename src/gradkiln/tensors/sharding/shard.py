@@ -49,13 +49,18 @@ class Shard:
         self, trace: Trace, place: Place, survey: Survey | None, rows: Iterable[Node], exchange: Exchange
     ) -> None:
         self.trace, self.place, self.survey, self.exchange = trace, place, survey, exchange
-        self._rows, self._sites, self._pools = set(rows), Sites(), 0
+        self._own, self._sites, self._pools = set(rows), Sites(), 0
         # Once the loss is being differentiated: the pools whose results flow into a shard's own work again.
         self._inner: set[Node] | None = None
 
     def number(self, value: float) -> float:
         assert self.survey is not None
         return self.survey.numbers.get(self._sites.here(), value) if self.survey.rows == self.place.total else value
+
+    def integer(self, value: int, node: Node) -> None:
+        assert self.survey is not None
+        if self.survey.numbers.get(self._sites.here(), value) != value:
+            self._own.add(node)
 
     def spans(self, shape: Shape, axes: Sequence[int]) -> bool:
         assert self.survey is not None
@@ -98,7 +103,7 @@ class Shard:
 
     def own(self, roots: Iterable[Node]) -> set[Node]:
         """Of the roots and their ancestors, those whose values differ from shard to shard."""
-        own = self._rows | set(self.trace.own_keys) if self.survey else set()
+        own = self._own | set(self.trace.own_keys) if self.survey else set()
         for node in ancestors(roots):
             if not isinstance(node.op, Pooled) and any(operand in own for operand in node.inputs):
                 own.add(node)

@@ -83,6 +83,9 @@ class Survey:
         self.numbers[self._sites.here()] = value
         return value
 
+    def integer(self, value: int, node: Node) -> None:
+        self.numbers[self._sites.here()] = value
+
     def spans(self, shape: Shape, axes: Sequence[int]) -> bool:
         self.shapes[self._sites.here()] = shape
         return False
