@@ -3,9 +3,8 @@
 from dataclasses import replace
 from functools import cache
 
-from oracle import gpu
+from oracle import gpu, pocl
 
-import gradkiln as gk
 from gradkiln.kernels.gpu.limits import Limits
 
 LIKENESSES = {
@@ -17,7 +16,7 @@ LIKENESSES = {
 
 def altered(**changes):
     """PoCL under another description."""
-    device = gk.Device(gpu().name)
+    device = pocl(0)
     real = device._backend
     device._backend = type(real)(replace(real.description, **changes), real._device)
     return device

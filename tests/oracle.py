@@ -162,9 +162,11 @@ def run_python(code, **environment):
 
 
 def gpu(number=0):
-    """What the GPU tests run on: the device that `TEST_DEVICE` names, or else PoCL. Skips the test without one."""
-    if (name := os.environ.get("TEST_DEVICE")) and not number:
-        return gk.Device(name)
+    """What the GPU tests run on: the device that `TEST_DEVICE` names, or else PoCL."""
+    return gk.Device(name) if (name := os.environ.get("TEST_DEVICE")) and not number else pocl(number)
+
+
+def pocl(number):
     try:
         return gk.devices(kind="software")[number]
     except (gk.Error, IndexError):

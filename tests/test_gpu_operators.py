@@ -52,6 +52,13 @@ def test_ragged_loops(name):
     compare(loops.running(name, lengths, reverse), *arrays, device=gpu_like(number), eager=False)
 
 
+def test_branches_after_a_barrier_in_a_step_that_may_be_skipped(monkeypatch):
+    monkeypatch.delenv("POCL_EXTRA_BUILD_FLAGS", raising=False)
+    *sizes, lengths, reverse = loops.SETTINGS["ragged"]
+    arrays = loops.operands("mixing_rows", *sizes)
+    compare(loops.running("mixing_rows", lengths, reverse), *arrays, device=altered(), tolerance=1e-10, eager=False)
+
+
 LARGE = {
     "a product with split terms": (lambda api, a, b: (a @ b).tanh(), normal(9, 3001) / 50, normal(3001, 20)),
     "a product of large tiles": (lambda api, a, b: a @ b, normal(260, 70), normal(70, 392)),

@@ -13,9 +13,8 @@ from gradkiln.loops.index import Atom, Index, ceil_div
 from gradkiln.loops.values import Value
 
 _LANE_NAMES = "xyzw"
+_WAIT_FOR_LOCAL, _WAIT_FOR_ALL = "WAIT_FOR_LOCAL;", "WAIT_FOR_ALL;"
 _SPACES = {"argument": "GLOBAL", "local": "LOCAL"}
-# Some compilers refuse deeper nests of braces, and deeper indentation helps no reader.
-_DEEPEST_INDENT = 16
 
 Lane = tuple[Value, int]
 
@@ -92,7 +91,7 @@ class _Renderer:
         return f"{prefix}{self._count}"
 
     def _line(self, text: str) -> None:
-        self._lines.append("  " * min(self._depth, _DEEPEST_INDENT) + text)
+        self._lines.append("  " * self._depth + text)
 
     def _effect(self, kind: str, expression: str) -> str:
         name = self._name("v")
@@ -233,11 +232,9 @@ class _Renderer:
                 case ir.Loop():
                     self._loop(s)
                 case ir.If():
-                    lanes = dict.fromkeys(self._value(s.condition, lane) for lane in range(s.condition.lanes))
-                    with self._block(f"if ({' | '.join(lanes)})"):
-                        self._statements(s.body)
+                    self._if(s)
                 case ir.Barrier():
-                    self._line("WAIT_FOR_ALL;" if s.all_memory else "WAIT_FOR_LOCAL;")
+                    self._line(_WAIT_FOR_ALL if s.all_memory else _WAIT_FOR_LOCAL)
                 case _:
                     raise AssertionError(f"a GPU has no {type(s).__name__}")
 
@@ -251,6 +248,15 @@ class _Renderer:
         self._line("}")
         while len(self._known) > size:
             self._known.popitem()
+
+    def _if(self, branch: ir.If) -> None:
+        lanes = dict.fromkeys(self._value(branch.condition, lane) for lane in range(branch.condition.lanes))
+        with self._block(f"if ({' | '.join(lanes)})"):
+            start = len(self._lines)
+            self._statements(branch.body)
+            # Between a conditional barrier and the end of its block, PoCL sends all threads the way of the first.
+            if any(line.endswith((_WAIT_FOR_LOCAL, _WAIT_FOR_ALL)) for line in self._lines[start:]):
+                self._line(_WAIT_FOR_LOCAL)
 
     def _loop(self, loop: ir.Loop) -> None:
         start, stop, counter = self._index(loop.start), self._index(loop.stop), self._name("n")
