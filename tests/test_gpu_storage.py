@@ -61,6 +61,11 @@ def test_a_result_feeds_the_next_program_where_it_lies(moved):
     result = double(double(double(X)))
     assert +moved == {"upload": X.nbytes}
     agree(result, X * 8, 0)
+    moved.clear()
+    results = [double(view) for view in (result[1:4], result.T, result.flatten()[1:])]
+    assert +moved == {}
+    for got, expected in zip(results, (X[1:4], X.T, X.ravel()[1:]), strict=True):
+        agree(got, expected * 16, 0)
 
 
 def test_every_device_sees_what_any_other_has_written():

@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+from oracle import pocl
 from splitting import assert_close, batch_of, classified, snapshot, trainer_of
 
 import gradkiln as gk
@@ -17,8 +18,9 @@ from gradkiln.runtime.program import Program
 TWO = ["cpu", "cpu:1"]
 
 
-@pytest.mark.parametrize("devices", [TWO, [*TWO, "cpu:2"]], ids=",".join)
+@pytest.mark.parametrize("devices", [TWO, [*TWO, "cpu:2"], "PoCL"], ids=str)
 def test_steps_give_the_single_device_weights(devices):
+    devices = [pocl(0), pocl(1)] if devices == "PoCL" else devices
     one, several = trainer_of(), trainer_of(device=devices)
     for seed, rows in enumerate([7, 7, 1, 7]):
         batch = batch_of(rows, seed)

@@ -128,7 +128,7 @@ class GpuRunner(Runner):
         if not node.size:
             return
         if isinstance(value, Storage):
-            if value.dtype == node.dtype and value.order is node.order is None:
+            if value.dtype == node.dtype and value.order == node.order:
                 self._gpu.copy(self._link()[node], value.on(self._gpu), node.nbytes)
                 return
             value = value.array

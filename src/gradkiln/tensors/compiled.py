@@ -14,7 +14,7 @@ from gradkiln.runtime.selection.policy import Policy, PolicyLike
 from gradkiln.tensors.sharding.batch import Split, SplitLike
 from gradkiln.tensors.sharding.compiled import SplitCompiled
 from gradkiln.tensors.sharding.replicas import Replicas
-from gradkiln.tensors.specialize import Specializer
+from gradkiln.tensors.specialize import Specializer, device_of
 from gradkiln.tensors.submitting import submit
 from gradkiln.tensors.trace import compiling, refuse_inside_trace
 
@@ -60,18 +60,23 @@ class Compiled:
 
 
 def compile(
-    fn: Callable[..., Any], *, device: DeviceLike = "cpu", split: SplitLike = 0, algorithms: PolicyLike | None = None
+    fn: Callable[..., Any],
+    *,
+    device: DeviceLike | None = None,
+    split: SplitLike = 0,
+    algorithms: PolicyLike | None = None,
 ) -> Compiled | SplitCompiled:
     """Make a function or module run as one native program, compiled on first sight of each signature.
 
-    Calls return fresh tensors, nested as `fn` returns them. A list of devices splits each array argument on the axis
-    `split`, or on the axis that a dict gives for its name or position; None there leaves it whole. `algorithms` is a
-    `gk.dnn.Policy`, or an algorithm to pin.
+    Calls return fresh tensors, nested as `fn` returns them. Without a `device`, it runs where its parameters or
+    arguments have been put. A list of devices splits each array argument on the axis `split`, or on the axis that a
+    dict gives for its name or position; None there leaves it whole. `algorithms` is a `gk.dnn.Policy`, or an algorithm
+    to pin.
     """
     if not callable(fn):
         raise DTypeError(f"compile needs a function or a module, but got a {type(fn).__name__}.")
-    devices, axes = as_group(device), Split(split, fn)
+    devices, axes = as_group(device_of(fn) if device is None else device), Split(split, fn)
     policy = checked_policy(algorithms, devices[0])
     if len(devices) > 1:
         return SplitCompiled(fn, name_of(fn), Replicas(devices, None, axes, policy))
-    return Compiled(fn, devices[0], policy=policy)
+    return Compiled(fn, None if device is None else devices[0], policy=policy)

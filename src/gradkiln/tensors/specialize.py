@@ -24,6 +24,7 @@ from gradkiln.tensors import trees
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.generator import generator
 from gradkiln.tensors.host import as_array, is_array, type_for
+from gradkiln.tensors.places import value_of
 from gradkiln.tensors.tensor import Tensor, as_tensor
 from gradkiln.tensors.trace import Trace, gradient_mode, recording
 from gradkiln.tensors.watch import Watch, Watched
@@ -108,7 +109,9 @@ def _classify(leaf: Any) -> tuple[Hashable, Any]:
         if isinstance(leaf, Tensor) and not _is_state(leaf):
             if leaf._home is None:
                 return ("a Tensor", leaf.shape, leaf.dtype), leaf._array()
-            return ("a Tensor", leaf.shape, leaf.dtype, "on", leaf._home), leaf._storage or leaf._array()
+            value = value_of(leaf)
+            order = value.order if isinstance(value, Storage) else None
+            return ("a Tensor", leaf.shape, leaf.dtype, "on", leaf._home, *(order or ())), value
         if isinstance(leaf, Tensor | Watched) or not is_array(leaf):
             return _Identical(leaf), None
     array = as_array(leaf)
@@ -206,8 +209,7 @@ class Specializer:
         watch = Watch()
         for value in (*self._watched, *(leaf for leaf, value in zip(leaves, data, strict=True) if value is None)):
             watch.add(value)
-        homes = (x._home for x in (*watch.parameters, *leaves, *watch.tensors) if isinstance(x, Tensor))
-        device = self._device or next(filter(None, homes), None) or Device("cpu")
+        device = self._device or _device_for(watch, leaves)
         trace = Trace(float_type=watch.float_type, device=device)
         trace.watch = watch.add
         symbols = [
@@ -247,11 +249,26 @@ class Specializer:
         return Specialization(program, watch, feeds, trace.draws > 0, result_structure, plain, trace.slots, changed)
 
 
+def _device_for(watch: Watch, arguments: Sequence[Any]) -> Device:
+    homes = (x._home for x in (*watch.parameters, *arguments, *watch.tensors) if isinstance(x, Tensor))
+    return next(filter(None, homes), None) or Device("cpu")
+
+
+def device_of(*objects: Any) -> str:
+    """Where the parameters that these lead to have been put."""
+    watch = Watch()
+    for value in objects:
+        watch.add(value)
+    return _device_for(watch, ()).name
+
+
 def _placeholder(trace: Trace, leaf: Any, value: Array | float | Storage) -> Tensor:
     if isinstance(value, float):
         return weak_scalar(trace, input_node((), float64))
     dtype = value.dtype if isinstance(leaf, Tensor) or isinstance(value, Storage) else type_for(value, trace.float_type)
-    tensor = Tensor._traced(trace, input_node(value.shape, dtype))
+    tensor = Tensor._traced(
+        trace, input_node(value.shape, dtype, order=value.order if isinstance(value, Storage) else None)
+    )
     tensor._argument = True
     tensor._unwritable = None if isinstance(leaf, Tensor) else _IN_PLACE_ARGUMENT
     return tensor

@@ -23,7 +23,7 @@ from gradkiln.runtime.selection.policy import PolicyLike
 from gradkiln.tensors.compiled import name_of
 from gradkiln.tensors.sharding.batch import Split, SplitLike
 from gradkiln.tensors.sharding.replicas import Replicas
-from gradkiln.tensors.specialize import Call, Specialization, Specializer
+from gradkiln.tensors.specialize import Call, Specialization, Specializer, device_of
 from gradkiln.tensors.submitting import submit
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.trace import refuse_inside_trace
@@ -39,7 +39,8 @@ class Trainer:
 
     `loss_fn` returns the loss, or a tuple or dict that starts with it. Arguments and keywords of the methods go to
     `loss_fn`. The scheduler steps after every update. Programs are compiled on first sight of each signature, and
-    share one arena. `algorithms` is a `gk.dnn.Policy`, or an algorithm to pin.
+    share one arena. `algorithms` is a `gk.dnn.Policy`, or an algorithm to pin. Without a `device`, it runs where the
+    model has been put.
 
     A list of devices splits each array of a batch on the axis `split`, or on the axis that a dict gives for its name or
     position; None there leaves it whole. With `comm`, an mpi4py communicator, each rank passes its own rows of the
@@ -53,7 +54,7 @@ class Trainer:
         optimizer: Optimizer,
         *,
         scheduler: LRScheduler | None = None,
-        device: DeviceLike = "cpu",
+        device: DeviceLike | None = None,
         split: SplitLike = 0,
         algorithms: PolicyLike | None = None,
         comm: Any = None,
@@ -75,12 +76,13 @@ class Trainer:
         self._arena = Arena()
         self._pending: Pending | None = None
         self._ranks = ranks_of(comm)
-        devices = as_group(device, self._ranks.neighbours if self._ranks else 1)
+        devices = as_group(device_of(model) if device is None else device, self._ranks.neighbours if self._ranks else 1)
         axes = Split(split, loss_fn, skipped=1)
         policy = checked_policy(algorithms, devices[0])
 
         # These functions do not refer to the trainer, so that dropping it frees its arena at once.
-        programs = partial(Specializer, device=devices[0], arena=self._arena, policy=policy)
+        fixed = None if device is None and not self._ranks else devices[0]
+        programs = partial(Specializer, device=fixed, arena=self._arena, policy=policy)
         run, name = partial(run_loss, model, loss_fn), name_of(loss_fn)
         watched = [model, loss_fn]
         self._steps = programs(run, name, watched, extend=partial(add_update, model, optimizer))
