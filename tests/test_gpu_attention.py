@@ -15,6 +15,12 @@ from gradkiln.nn import functional as F
 LARGE, SMALL = 0, 2
 
 
+@pytest.fixture(autouse=True)
+def optimised(monkeypatch):
+    """Without its optimiser, PoCL takes five times as long over kernels that keep so many values across barriers."""
+    monkeypatch.delenv("POCL_EXTRA_BUILD_FLAGS", raising=False)
+
+
 def operands(queries, keys, depth, width, dtype=np.float32):
     shapes = (queries, depth), (keys, depth), (keys, width)
     return [normal(2, 2, *shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
