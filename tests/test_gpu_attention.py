@@ -4,8 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from cuda_kernels import record_kernels, usage_of
 from gpus import LIKENESSES, gpu_like
-from oracle import OURS, agree, compare, gradients_of, normal, seeds
+from oracle import OURS, THOROUGHNESS, Record, agree, compare, gradients_of, normal, seeds
 
 import gradkiln as gk
 from gradkiln import nn, optim
@@ -91,3 +92,14 @@ def test_usual_heads_are_streamed_on_any_device(limits):
         for compared, summed in (1, 1), (2, 1), (2, 2):
             tiling = choose_tiling(Sizes(8, held, streamed, (width,) * compared, (width,) * summed, itemsize), limits)
             assert tiling is not None and tiling.threads <= limits.most_threads
+
+
+@pytest.mark.parametrize("width", [32, 64, 128] if THOROUGHNESS > 1 else [32])
+def test_no_registers_spill(width):
+    pytest.importorskip("cuda.bindings.nvrtc")
+    from gradkiln.backends.cuda.compiler import Compiler
+
+    record = Record(attention(is_causal=True, dropout_p=0.1), *[normal(16, 257, width)] * 3)
+    passes = [text for text in record_kernels(record, 80) if "WAIT_FOR_LOCAL" in text and "#pragma unroll 8" in text]
+    usages = [usage_of(text, Compiler(80)) for text in passes]
+    assert [(usage.spilled_bytes, usage.stack_bytes) for usage in usages] == [(0, 0)] * 3
