@@ -128,13 +128,15 @@ def main() -> int:
     )
     parser.add_argument("--threads", type=int, default=Device("cpu").threads)
     parser.add_argument("--device", type=Device, default="cpu", help="such as gpu or opencl:1")
+    parser.add_argument("--their-device", help="PyTorch's name for that device, if it is not found by its model")
     parser.add_argument("--seconds", type=float, default=1.0, help="length of each turn")
     options = parser.parse_args()
     if unknown := set(options.names) - set(ported):
         parser.error(f"cannot run {', '.join(sorted(unknown))}; choose from {', '.join(ported)}. {NEEDS_TORCHVISION}")
 
     device, options.device = options.device, options.device.name
-    options.their_device = sides.pytorch_device(device.model) if device.kind == "gpu" else "cpu"
+    if options.their_device is None:
+        options.their_device = sides.pytorch_device(device.model) if device.kind == "gpu" else "cpu"
     rows, faults = {}, []
     for name in options.names:
         print(f"timing {name}", file=sys.stderr)

@@ -32,7 +32,9 @@ def pytorch_device(model: str) -> str:
 
     for kind, module in (("cuda", torch.cuda), ("xpu", torch.xpu)):
         for number in range(module.device_count()):
-            if module.get_device_name(number) == model:
+            # AMD's OpenCL driver calls a card by its architecture.
+            architecture = getattr(module.get_device_properties(number), "gcnArchName", "")
+            if model.partition(":")[0] in (module.get_device_name(number), architecture.partition(":")[0]):
                 return f"{kind}:{number}"
     return "mps" if model.startswith("Apple") and torch.backends.mps.is_available() else "cpu"
 

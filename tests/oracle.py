@@ -162,8 +162,13 @@ def run_python(code, **environment):
 
 
 def gpu(number=0):
-    """What the GPU tests run on: the device that `TEST_DEVICE` names, or else PoCL."""
-    return gk.Device(name) if (name := os.environ.get("TEST_DEVICE")) and not number else pocl(number)
+    """What the GPU tests run on: the device that `TEST_DEVICE` names and then others of its type, or else PoCL."""
+    if name := os.environ.get("TEST_DEVICE"):
+        first = gk.Device(name)
+        alike = [first, *(device for device in gk.devices() if device.type == first.type and device != first)]
+        if number < len(alike):
+            return alike[number]
+    return pocl(number)
 
 
 def pocl(number):

@@ -80,6 +80,12 @@ def crash():
     COMM.Barrier()
 
 
+def crash_early():
+    if RANK:
+        raise OSError("the data is missing")
+    trainer_of(comm=COMM)
+
+
 def leave():
     trainer = trainer_of(comm=COMM)
     if not RANK:

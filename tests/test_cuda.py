@@ -12,12 +12,17 @@ from pathlib import Path
 import fake_cuda
 import pytest
 from cuda_kernels import CARDS, record_kernels, usage_of, workload_kernels
-from oracle import THOROUGHNESS, run_python
+from oracle import THOROUGHNESS, run_python, sample
 from records import RECORDS
 
 import gradkiln as gk
 from benchmarks.workloads import WORKLOADS
 from gradkiln._errors import DeviceError
+from gradkiln.backends.gpu.arithmetic import Arithmetic
+from gradkiln.backends.gpu.dialects import CUDA
+from gradkiln.backends.gpu.render import render
+from gradkiln.loops.builder import Builder
+from gradkiln.loops.values import index_value, within
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(torch|records)")
@@ -26,10 +31,6 @@ from gradkiln.backends.cuda.compiler import Compiler  # noqa: E402
 
 SCENARIOS = re.findall(r"^def ([a-z]\w+)\(\)", Path(fake_cuda.__file__).with_name("scenarios.py").read_text(), re.M)
 EMPTY_KERNEL = 'extern "C" __global__ void nothing() {}'
-
-
-def sample(items, step):
-    return list(items)[:: 1 if THOROUGHNESS > 1 else step]
 
 
 def on_cards(names):
@@ -74,14 +75,26 @@ def test_products_are_not_contracted_and_an_unknown_card_gets_ptx():
 
 
 def test_a_barrier_shows_what_other_threads_wrote():
-    kernel = """extern "C" __global__ void k(GLOBAL f32* restrict a, GLOBAL f32* restrict b) {
-        const f32 before = *a;
-        WAIT_FOR_ALL;
-        if (THREAD == 0) *a = 2;
-        WAIT_FOR_ALL;
-        b[THREAD] = before * *a;
-    }"""
-    assert b"ld.global" in Compiler(990).compile(kernel)[0].rpartition(b"bar.sync")[2]
+    k = Builder()
+    a, b, thread = k.argument(gk.float32), k.argument(gk.float32), k.threads(32)
+    before = k.load(a, 0)
+    k.barrier(all_memory=True)
+    with k.when(within(thread, 1)):
+        k.store(a, 0, before + before)
+    k.barrier(all_memory=True)
+    k.store(b, thread, before * k.load(a, 0))
+    text = render(k.kernel, CUDA, Arithmetic())
+    assert b"ld.global" in Compiler(990).compile(text)[0].rpartition(b"bar.sync")[2]
+
+
+def test_a_kernel_has_one_constant_array_for_each_type():
+    k = Builder()
+    target, thread = k.argument(gk.int64), k.threads(3)
+    for number in range(10):
+        k.store(target, thread + 3 * number, index_value(k.look_up([number % 2, 7, 5], thread)))
+    assert re.findall("TABLE .*", render(k.kernel, CUDA, Arithmetic())) == [
+        "TABLE i32 table_i32[] = {0, 7, 5, 1, 7, 5};"
+    ]
 
 
 def test_the_disk_cache_keeps_architectures_apart(monkeypatch):

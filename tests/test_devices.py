@@ -13,6 +13,7 @@ from gradkiln.backends.gpu.found import Found
 from gradkiln.backends.opencl.discovery import describe
 from gradkiln.kernels.gpu.limits import Limits
 from gradkiln.runtime import device as device_module
+from gradkiln.runtime.group import as_group
 
 
 @pytest.fixture
@@ -68,6 +69,14 @@ def test_auto_takes_the_best_gpu_and_never_software(machine, offered, best):
             gk.Device("gpu")
     else:
         assert gk.Device("gpu").name == best
+
+
+def test_the_ranks_of_a_machine_get_different_cards(machine):
+    machine(cuda=[CARD, CARD], opencl=[BUILT_IN])
+    ranks = [SimpleNamespace(place_on_machine=place, neighbours=3) for place in range(3)]
+    for name in ("gpu", "auto"):
+        assert [as_group(name, rank) for rank in ranks] == [["cuda:0"], ["cuda:1"], ["cuda:0"]]
+    assert as_group("gpu:0", ranks[1]) == ["cuda:0"]
 
 
 def test_names_and_copies(machine):

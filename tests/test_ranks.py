@@ -37,7 +37,10 @@ def test_two_ranks_give_the_single_device_weights_and_raise_together():
     assert (job.returncode, job.stdout.count("agreed")) == (0, 2), job.stderr
 
 
-@pytest.mark.parametrize(("program", "message"), [("crash", "the disk has gone"), ("leave", "rank 1 has ended")])
+@pytest.mark.parametrize(
+    ("program", "message"),
+    [("crash", "the disk has gone"), ("crash_early", "the data is missing"), ("leave", "rank 1 has ended")],
+)
 def test_a_rank_that_stops_ends_the_job(program, message):
     job = mpiexec(PROGRAMS, program)
     assert job.returncode != 0 and message in job.stderr and "timed out" not in job.stdout + job.stderr

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from oracle import pocl
+from oracle import gpu
 from splitting import assert_close, batch_of, classified, snapshot, trainer_of
 
 import gradkiln as gk
@@ -18,9 +18,11 @@ from gradkiln.runtime.program import Program
 TWO = ["cpu", "cpu:1"]
 
 
-@pytest.mark.parametrize("devices", [TWO, [*TWO, "cpu:2"], "PoCL"], ids=str)
+@pytest.mark.parametrize("devices", [TWO, [*TWO, "cpu:2"], "GPUs"], ids=str)
 def test_steps_give_the_single_device_weights(devices):
-    devices = [pocl(0), pocl(1)] if devices == "PoCL" else devices
+    devices = [gpu(0), gpu(1)] if devices == "GPUs" else devices
+    if len({gk.Device(str(device)).type for device in devices}) > 1:
+        pytest.skip("the GPU under test is the only one of its type")
     one, several = trainer_of(), trainer_of(device=devices)
     for seed, rows in enumerate([7, 7, 1, 7]):
         batch = batch_of(rows, seed)

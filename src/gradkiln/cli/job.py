@@ -40,7 +40,7 @@ class Job:
     def devices(self, names: str, threads: int | None) -> list[Device]:
         listed = [name.strip() for name in names.split(",")]
         given = [name if threads is None else Device(name, threads) for name in listed]
-        return as_group(given, self._ranks.neighbours if self._ranks else 1)
+        return as_group(given, self._ranks)
 
     def describe(self, devices: Sequence[Device]) -> str:
         names, threads = ", ".join(map(str, devices)), devices[0].threads

@@ -8,7 +8,8 @@ from typing import TypeAlias, TypeVar
 
 from gradkiln._errors import ArgumentError
 from gradkiln.runtime import queues
-from gradkiln.runtime.device import Device, as_device
+from gradkiln.runtime.device import Device, as_device, devices as device_list
+from gradkiln.runtime.ranks import Ranks
 
 DeviceLike: TypeAlias = Device | str | Sequence[Device | str]
 T = TypeVar("T")
@@ -18,10 +19,13 @@ _idle_helpers: list[queues.Queue] = []
 os.register_at_fork(after_in_child=_idle_helpers.clear)
 
 
-def as_group(given: DeviceLike, processes: int = 1) -> list[Device]:
-    """CPU devices that are given by name share the cores: among themselves, and with the other `processes`."""
+def as_group(given: DeviceLike, ranks: Ranks | None = None) -> list[Device]:
+    """CPU devices that are given by name share the cores: among themselves, and with the machine's other ranks."""
     listed = list(given) if isinstance(given, Sequence) and not isinstance(given, str) else [given]
     devices = [as_device(device) for device in listed]
+    if ranks and listed in (["gpu"], ["auto"]) and devices[0].kind == "gpu":
+        alike = device_list(kind="gpu", low_power=devices[0].low_power)
+        return [alike[ranks.place_on_machine % len(alike)]]
     if not devices:
         raise ArgumentError("the list of devices is empty.")
     names = ", ".join(device.name for device in devices)
@@ -31,7 +35,7 @@ def as_group(given: DeviceLike, processes: int = 1) -> list[Device]:
         raise ArgumentError(
             f'a device is listed twice in {names}. Further logical CPUs are "cpu:1", "cpu:2" and so on.'
         )
-    sharers = len(devices) * (1 if os.environ.get("GRADKILN_THREADS", "").strip() else processes)
+    sharers = len(devices) * (ranks.neighbours if ranks and not os.environ.get("GRADKILN_THREADS", "").strip() else 1)
     if sharers == 1 or devices[0].type != "cpu":
         return devices
     return [

@@ -11,6 +11,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -42,10 +43,13 @@ def _mpi() -> ModuleType:
     return MPI
 
 
+def _launched_processes() -> int:
+    return next((int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), 1)
+
+
 def launched() -> Any:
     """The world's communicator, if a launcher such as mpiexec has started several processes."""
-    size = next((int(text) for name in _SIZE_VARIABLES if (text := os.environ.get(name, "")).isdecimal()), 1)
-    if size == 1:
+    if (size := _launched_processes()) == 1:
         return None
     world = _mpi().COMM_WORLD
     if world.size != size:
@@ -139,6 +143,7 @@ class Ranks:
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         # The ranks, this one among them, that compete for its cores.
         self.neighbours = sum(not cores.isdisjoint(others) for others in machine.allgather(cores))
+        self.place_on_machine = int(machine.rank)
         machine.Free()
 
     def require_threads(self) -> None:
@@ -195,28 +200,40 @@ def ranks_of(comm: Any) -> Ranks | None:
     found_ranks = next((ranks for ranks in _known if ranks.given == comm), None)
     if found_ranks is None:
         if not _known:
-            _end_together()
+            _abort_on_exception()
+            _vote_at_exit()
         _known.append(found_ranks := Ranks(comm))
     return found_ranks
 
 
-def _end_together() -> None:
+@cache
+def _abort_on_exception() -> None:
     """A process that ends waits for the others in MPI_Finalize, while they might wait for it in a step."""
-    report, mpi, process = sys.excepthook, _mpi(), os.getpid()
+    report, process = sys.excepthook, os.getpid()
 
     def abort(*error: Any) -> None:
         report(*error)
-        if os.getpid() == process and not mpi.Is_finalized():
+        mpi = sys.modules.get("mpi4py.MPI")
+        if os.getpid() == process and mpi and mpi.Is_initialized() and not mpi.Is_finalized():
             sys.stdout.flush()
             sys.stderr.flush()
             time.sleep(0.2)  # the launcher drops what it has not yet passed on
             mpi.COMM_WORLD.Abort(1)
 
+    sys.excepthook = abort
+
+
+def _vote_at_exit() -> None:
+    mpi, process = _mpi(), os.getpid()
+
+    @atexit.register
     def leave() -> None:
         if os.getpid() == process and not mpi.Is_finalized():
             queues.finish()
             posted = [ranks.calls.leave() for ranks in _known]
             mpi.Request.Waitall([each[0] for each in posted if each])
 
-    sys.excepthook = abort
-    atexit.register(leave)
+
+# A rank can fail before it has made a trainer, as when its data is missing.
+if _launched_processes() > 1:
+    _abort_on_exception()

@@ -76,7 +76,7 @@ class Trainer:
         self._arena = Arena()
         self._pending: Pending | None = None
         self._ranks = ranks_of(comm)
-        devices = as_group(device_of(model) if device is None else device, self._ranks.neighbours if self._ranks else 1)
+        devices = as_group(device_of(model) if device is None else device, self._ranks)
         axes = Split(split, loss_fn, skipped=1)
         policy = checked_policy(algorithms, devices[0])
 

@@ -85,9 +85,6 @@ class Compiler:
 
     def compile(self, kernel: str) -> tuple[bytes, str]:
         """A cubin, or PTX with the zero at its end that the driver needs, and the log."""
-        if "WAIT_FOR_ALL" in kernel:
-            # NVRTC moves accesses through a restrict pointer across barriers, as if no other thread wrote there.
-            kernel = re.sub(r"(GLOBAL \w+\*) restrict", r"\1", kernel)
         image, log = self._run(kernel)
         if re.search(r"[1-9]\d* bytes spill", log):
             # ptxas spills to fit one more block on a multiprocessor, unless it is told that a single one will do.

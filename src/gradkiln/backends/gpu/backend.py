@@ -41,6 +41,15 @@ class Description:
     has_float64: bool = True
 
 
+def require_process(process: int, device: Description) -> None:
+    """A driver that is used after a fork hangs or corrupts memory, even if it has only listed its devices."""
+    if process != os.getpid():
+        raise UsageError(
+            f"the driver of {device.model} was started before this process was forked, and cannot be used in it.\n"
+            'Start the process with multiprocessing\'s "spawn" method.'
+        )
+
+
 class Address(NamedTuple):
     allocation: Allocation
     offset: int = 0
@@ -88,12 +97,7 @@ class GpuBackend(ABC):
         return f"{self.name} {self.description.model} {self.description.software}"
 
     def require_own_process(self) -> None:
-        """A driver that is used after a fork hangs or corrupts memory."""
-        if self._process != os.getpid():
-            raise UsageError(
-                f"{self.description.model} was opened before this process was forked, and cannot be used in it.\n"
-                'Start the process with multiprocessing\'s "spawn" method.'
-            )
+        require_process(self._process, self.description)
 
     def render(self, kernel: Kernel) -> str:
         limits = self.description.limits

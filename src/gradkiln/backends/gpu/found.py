@@ -1,9 +1,10 @@
 """A device that a driver has listed."""
 
+import os
 import threading
 from collections.abc import Callable
 
-from gradkiln.backends.gpu.backend import Description, GpuBackend
+from gradkiln.backends.gpu.backend import Description, GpuBackend, require_process
 
 
 class Found:
@@ -12,10 +13,11 @@ class Found:
     def __init__(self, description: Description, open: Callable[[], GpuBackend]) -> None:
         self.description, self._open = description, open
         self._backend: GpuBackend | None = None
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
 
     @property
     def backend(self) -> GpuBackend:
+        require_process(self._process, self.description)
         with self._lock:
             if self._backend is None:
                 self._backend = self._open()

@@ -66,6 +66,9 @@ class _Renderer:
         self._lines: list[str] = []
         self._count, self._depth = 0, 1
         self._buffers = {buffer: f"a{number}" for number, buffer in enumerate(kernel.arguments)}
+        # One array for each type, since a device may allow a kernel no more than eight constant ones.
+        self._tables: dict[str, list[int]] = {}
+        self._table_starts: dict[tuple[str, tuple[int, ...]], int] = {}
         self._written: set[ir.Buffer] = set()
         self._registers: dict[ir.Register, list[str]] = {}
         # What is already computed at this point. Leaving a block forgets what it added.
@@ -74,10 +77,13 @@ class _Renderer:
     def function(self) -> str:
         self._statements(self._kernel.body)
         parameters, opening = [], ["const i32 task = TASK, thread = THREAD;"]
+        opening += [f"TABLE {kind} table_{kind}[] = {{{', '.join(map(str, x))}}};" for kind, x in self._tables.items()]
+        # Compilers move accesses through a restrict pointer across barriers, as if no other thread wrote there.
+        shared = self._written if any(line.endswith(_WAIT_FOR_ALL) for line in self._lines) else set()
         for buffer in self._kernel.arguments:
             name, element = self._buffers[buffer], self._type(_in_memory(buffer.dtype))
             pointer = f"GLOBAL {'' if buffer in self._written else 'const '}{element}*"
-            parameters.append(f"{pointer} restrict {name}")
+            parameters.append(f"{pointer} {'' if buffer in shared else 'restrict '}{name}")
             if self._dialect.passes_offsets:
                 parameters.append(f"u64 {name}_offset")
                 opening.append(f"{name} += {name}_offset / {buffer.dtype.itemsize};")
@@ -162,22 +168,25 @@ class _Renderer:
 
     # Memory
 
-    def _base(self, buffer: ir.Buffer) -> str:
+    def _element(self, buffer: ir.Buffer, offset: Index, lane: int) -> str:
+        kind = self._type(_in_memory(buffer.dtype))
+        if buffer.space == "table":
+            joined = self._tables.setdefault(kind, [])
+            start = self._table_starts.setdefault((kind, buffer.contents), len(joined))
+            if start == len(joined):
+                joined += buffer.contents
+            return f"table_{kind}[{self._index(offset + start, lane)}]"
         if buffer not in self._buffers:
-            name, element = self._name(buffer.space), self._type(_in_memory(buffer.dtype))
-            self._buffers[buffer] = name
-            self._declarations.append(
-                f"TABLE {element} {name}[] = {{{', '.join(map(str, buffer.contents))}}};"
-                if buffer.space == "table"
-                else f"LOCAL {element}* {name} = (LOCAL {element}*)(shared + {buffer.byte_offset // WIDEST_ACCESS});"
-            )
-        return self._buffers[buffer]
+            name = self._buffers[buffer] = self._name(buffer.space)
+            start = buffer.byte_offset // WIDEST_ACCESS
+            self._declarations.append(f"LOCAL {kind}* {name} = (LOCAL {kind}*)(shared + {start});")
+        return f"{self._buffers[buffer]}[{self._index(offset, lane)}]"
 
     def _places(self, buffer: ir.Buffer, offset: Index, width: int) -> Iterator[tuple[range, str, str]]:
         """The lanes of each access, with its type and the place in memory as C writes it."""
         kind = self._type(_in_memory(buffer.dtype))
         for first in range(0, offset.lanes, width):
-            place = f"{self._base(buffer)}[{self._index(offset, first)}]"
+            place = self._element(buffer, offset, first)
             if width == 1:
                 yield range(first, first + 1), kind, place
             else:

@@ -10,18 +10,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from gradkiln._dtypes import Array
 from gradkiln._errors import DeviceError, OutOfMemoryError
 from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend
-from gradkiln.backends.gpu.dialects import OPENCL
+from gradkiln.backends.gpu.dialects import ENTRY, OPENCL
 from gradkiln.backends.opencl.float64 import OPENCL_WITH_SOFT_FLOAT64, SoftFloat64
+from gradkiln.loops.index import ceil_div
 
 # The host may be so many uploads and replays ahead of the device. Each holds memory until it is done.
 _MOST_PENDING = 32
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
+_FILL = f"""__kernel void {ENTRY}(GLOBAL u8* buffer, u64 offset, u64 nbytes, u64 byte) {{
+  GLOBAL u8* target = buffer + offset;
+  const u64 words = offset % 16 ? 0 : nbytes / 16, first = get_global_id(0), step = get_global_size(0);
+  for (u64 n = first; n < words; n += step) ((GLOBAL u32x4*)target)[n] = (u32x4)((u32)byte * 0x01010101u);
+  for (u64 n = 16 * words + first; n < nbytes; n += step) target[n] = byte;
+}}"""
 
 
 class OpenClBackend(GpuBackend):
@@ -92,10 +98,14 @@ class OpenClBackend(GpuBackend):
             cl.enqueue_copy(self.queue, *buffers, byte_count=nbytes, dst_offset=target.offset, src_offset=source.offset)
 
     def fill(self, target: Address, byte: int, nbytes: int) -> None:
-        # Drivers fill far quicker with a long pattern.
-        pattern = np.full(next(n for n in (16, 4, 1) if nbytes % n == target.offset % n == 0), byte, np.uint8)
+        """By a kernel, since some drivers' own fill ignores the offset or the queue's order."""
         with self.checked():
-            cl.enqueue_fill_buffer(self.queue, target.allocation.handle, pattern, target.offset, nbytes)
+            kernel = cl.Kernel(*self.load([_FILL])[0])
+            numbers = (struct.pack("<Q", number) for number in (target.offset, nbytes, byte))
+            for place, argument in enumerate((target.allocation.handle, *numbers)):
+                kernel.set_arg(place, argument)
+            threads = min(ceil_div(nbytes, 1024) * 64, 1 << 20)
+            cl.enqueue_nd_range_kernel(self.queue, kernel, (threads,), None)
 
     def record(self, calls: Sequence[Call]) -> _Recording:
         return _Recording(self, calls)
