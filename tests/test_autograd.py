@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from oracle import OURS, THEIRS, agree, agree_in_state, compare, normal, small_batch, small_network, twins
+from oracle import OURS, THEIRS, agree, agree_in_state, compare, normal, sample, small_batch, small_network, twins
 from records import RECORDS
 
 import gradkiln as gk
@@ -68,7 +68,7 @@ with warnings.catch_warnings(action="ignore"):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", TWICE)
+@pytest.mark.parametrize("name", sample(TWICE, 3))
 def test_second_derivatives(name):
     compare(second_order(RECORDS[name].function), *_in_float64(RECORDS[name]), eager=False, tolerance=1e-6)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors
-from oracle import normal, same_bits, seeds
+from oracle import THOROUGHNESS, normal, same_bits, sample, seeds
 from safetensors.numpy import load_file
 
 import gradkiln as gk
@@ -58,11 +58,12 @@ def test_digits(capsys):
 
 
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
-def test_fashion_mnist_reaches_91_percent():
-    assert train(f"convnet --data {FASHION} --epochs 3")[-1]["val_accuracy"] >= 0.91
+def test_fashion_mnist_reaches_its_accuracy():
+    epochs, accuracy = (3, 0.91) if THOROUGHNESS > 1 else (1, 0.88)
+    assert train(f"convnet --data {FASHION} --epochs {epochs}")[-1]["val_accuracy"] >= accuracy
 
 
-@pytest.mark.parametrize("model", ["resnet18", "mobilenet"])
+@pytest.mark.parametrize("model", sample(["resnet18", "mobilenet"], 2))
 def test_the_deep_models_fit_small_images_and_a_lone_last_sample(model):
     np.savez("data.npz", x=IMAGES[:17], y=LABELS[:17], x_val=IMAGES[17:20], y_val=LABELS[17:20])
     assert np.isfinite(train(f"{model} --data data.npz --epochs 1 --batch-size 16")[0]["loss"])

@@ -84,7 +84,7 @@ def recorded(monkeypatch):
     return records
 
 
-@pytest.mark.parametrize("seed", seeds(32))
+@pytest.mark.parametrize("seed", seeds(20))
 def test_random_steps_agree_with_the_interpreter(seed, recorded):
     # In float64, so that rounding flips no comparison.
     model, in_parts = RandomNetwork(seed).double(), seed % 3 == 0

@@ -1,6 +1,7 @@
 """Operators, loops and optimizers on a GPU backend, under the limits of several kinds of device."""
 
 import copy
+import re
 import shutil
 import subprocess
 import sys
@@ -33,7 +34,7 @@ from gradkiln import nn, optim
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(torch|records)")
 
 
-@pytest.mark.parametrize("name", sample(RECORDS, 6))
+@pytest.mark.parametrize("name", sample(RECORDS, 8))
 def test_records_agree_with_pytorch(name):
     compare(RECORDS[name].function, *RECORDS[name].arrays, device=gpu_like(list(RECORDS).index(name)), eager=False)
 
@@ -134,4 +135,6 @@ def test_a_simulator_finds_no_race_and_no_bad_access():
     done = subprocess.run(
         ["oclgrind", "--data-races", "--uniform-writes", sys.executable, script], capture_output=True, text=True
     )
-    assert (done.returncode, done.stdout.strip(), done.stderr) == (0, "agreed", "")
+    # Its compiler counts the warnings that it does not show.
+    complaints = re.sub(r"\d+ warnings? generated.\n", "", done.stderr)
+    assert (done.returncode, done.stdout.strip(), complaints) == (0, "agreed", "")

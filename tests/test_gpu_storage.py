@@ -61,7 +61,7 @@ def test_a_result_feeds_the_next_program_where_it_lies(moved):
     double = gk.compile(lambda x: x * 2, device=gpu())
     result = double(double(double(X)))
     assert +moved == {"upload": X.nbytes}
-    agree(result, X * 8, 0)
+    agree(result.cpu(), X * 8, 0)
     moved.clear()
     results = [double(view) for view in (result[1:4], result.T, result.flatten()[1:])]
     assert +moved == {}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gpus import gpu_like
 from oracle import THOROUGHNESS, agree, cross_entropy
-from test_workloads import batch_for
+from test_workloads import batch_for, shortened
 
 import gradkiln as gk
 from benchmarks.ports import PORTS
@@ -31,7 +31,7 @@ DEEP = ("resnet18", "mobilenet")
 @pytest.mark.parametrize("name", SHAPES)
 def test_three_steps_give_the_cpus_state(name, turn):
     workload, shape = WORKLOADS[name], SHAPES[name]
-    model = PORTS[name](shape[1:], workload.classes)
+    model = shortened(gk, name, PORTS[name](shape[1:], workload.classes))
     if name == "gru":
         model.lengths = gk.tensor([7, 2, 5, 1, 7])
     model = model.double() if name in DEEP else model

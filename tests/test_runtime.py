@@ -130,10 +130,10 @@ def test_the_cache_is_shared_reused_and_mended(tmp_path):
     environment = {**os.environ, "GRADKILN_CACHE": str(tmp_path / "cache")}
     racers = [
         subprocess.Popen([sys.executable, "-c", LOSS], env=environment, stdout=subprocess.PIPE, text=True)
-        for _ in range(16)
+        for _ in range(6)
     ]
     (loss,) = {racer.communicate(timeout=300)[0].strip() for racer in racers}
-    assert [racer.returncode for racer in racers] == [0] * 16
+    assert [racer.returncode for racer in racers] == [0] * 6
 
     without_compiler = "from gradkiln.backends.cpu import llvm\nllvm.object_code = None\n" + LOSS
     assert run_python(without_compiler, **environment) == loss

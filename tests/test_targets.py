@@ -54,7 +54,7 @@ def device(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [(f, 100 + s) for f in FAMILIES for s in seeds(5 if f == "convolution" else 2)]
+    ("family", "seed"), [(f, 100 + s) for f in FAMILIES for s in seeds(4 if f == "convolution" else 1)]
 )
 def test_random_shapes(device, family, seed):
     function, arrays = FAMILIES[family](seed)

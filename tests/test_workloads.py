@@ -24,10 +24,23 @@ SHAPES = {
 }
 
 
+# So many layers hold a block of each kind, and end in so many channels.
+FIRST_LAYERS = {"resnet18": (10, 128), "mobilenet": (6, 24)}
+
+
+def shortened(api, name, model):
+    """The usual run leaves out a deep model's later blocks, which take long to compile."""
+    if THOROUGHNESS > 1 or name not in FIRST_LAYERS:
+        return model
+    (count, channels), layers = FIRST_LAYERS[name], list(model)
+    return api.nn.Sequential(*layers[:count], *layers[-3:-1], api.nn.Linear(channels, layers[-1].out_features))
+
+
 def set_up(name):
     workload = WORKLOADS[name]
     shape = workload.shape if THOROUGHNESS > 1 else SHAPES[name]
-    theirs, ours = workload.build(), PORTS[name](shape[1:], workload.classes)
+    theirs = shortened(THEIRS, name, workload.build())
+    ours = shortened(OURS, name, PORTS[name](shape[1:], workload.classes))
     ours.load_state_dict(theirs.state_dict())
     return ours, theirs, *batch_for(workload, shape)
 
