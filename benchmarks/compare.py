@@ -66,7 +66,8 @@ def megabytes(*counts: int) -> str:
 
 def measure(name: str, workload: Any, options: argparse.Namespace, folder: str) -> tuple[dict[str, str], list[str]]:
     """A row of the table, and what is wrong, if anything."""
-    from fma_limit import flops_per_second
+    from gradkiln import Device
+    from gradkiln.runtime.ceilings import flops_per_second
 
     save_start(workload, folder)
     arguments = (name, workload.optimizer, workload.classes, options.threads, options.device, folder)
@@ -81,7 +82,7 @@ def measure(name: str, workload: Any, options: argparse.Namespace, folder: str) 
     for _ in range(ROUNDS):
         for contender in (ours, *peers.values()):
             contender.take_turn(options.seconds)
-        limits.append(flops_per_second(options.threads) if on_cpu else math.nan)
+        limits.append(flops_per_second(Device("cpu", options.threads)) if on_cpu else math.nan)
     facts, peer_facts = ours.finish(), {mode: peer.finish() for mode, peer in peers.items()}
     best = min(peers, key=lambda mode: peers[mode].median)
 

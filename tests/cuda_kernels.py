@@ -30,7 +30,7 @@ class _Schedules(GpuSchedules):
 class Planner:
     """As much of a backend as a plan takes. `kernels` has each text, and its routine if it is a tiled product."""
 
-    name, unrolls_loops = "cuda", True
+    name, unrolls_loops, code_context = "cuda", True, None
 
     def __init__(self, capability):
         self.schedules, self.identity, self.kernels = _Schedules(CARDS[capability]), f"sm_{capability}", {}

@@ -13,6 +13,7 @@ import numpy as np
 
 from gradkiln.backends.cpu import llvm, runner
 from gradkiln.backends.cpu.backend import CpuBackend
+from gradkiln.backends.cpu.loader import Function
 from gradkiln.backends.cpu.render import ENTRY
 from gradkiln.backends.cpu.target import Target
 from gradkiln.kernels.cpu.processor import NEON
@@ -67,7 +68,7 @@ class EmulatedArm(CpuBackend):
         sections = [f"--section-start=.image={IMAGE:#x}", f"--section-start=.kernels={KERNELS:#x}"]
         for command in (["as", "start.s", "-o", "start.o"], ["ld", "-static", *sections, *objects, "-o", "program"]):
             subprocess.run([f"aarch64-linux-gnu-{command[0]}", *command[1:]], cwd=self._folder, check=True)
-        return [KERNELS + KERNEL_BYTES * self._numbers[source] for source in sources]
+        return [Function(KERNELS + KERNEL_BYTES * self._numbers[source], None) for source in sources]
 
     def run(self, commands, count, scratch, scratch_stride):
         if not count:
@@ -75,7 +76,7 @@ class EmulatedArm(CpuBackend):
         tables = ((p, p._table._commands) for p in self._programs)
         program = next(p for p, table in tables if 0 <= commands - table.ctypes.data < table.nbytes)
         arrays = [program._table._commands, program._table._arguments.obj, program._arena.memory, program._derived]
-        arrays += [storage.array for storage in program._states.values()]
+        arrays += [storage.array for storage in program._states.values()] + program._loans.arrays
         image, regions = bytearray(1024), []  # the pool's state lies at 128
         for array in arrays:
             regions.append((array.ctypes.data, array.nbytes, len(image)))

@@ -21,5 +21,9 @@ class Backend(Protocol):
     def identity(self) -> str:
         """Equal where timings carry over: the platform, the model, what it can do, and the version of its compiler."""
 
+    @property
+    def code_context(self) -> str | None:
+        """All that a schedule depends on, apart from its graph. With None, nothing is reused."""
+
     def render(self, kernel: Kernel) -> str:
         """Source text. Equal kernels give equal text."""

@@ -2,24 +2,19 @@
 
 from gradkiln._dtypes import arithmetic_type, is_half
 from gradkiln.graph.graph import Graph
-from gradkiln.graph.node import Node
+from gradkiln.graph.node import Node, ancestors, substitute
 from gradkiln.ops.elementwise import Cast, Where, cast, widened
 from gradkiln.ops.views import Embed
 
 
 def decompose(graph: Graph) -> Graph:
-    changed = True
-
     def rule(node: Node, _: Node) -> Node:
-        nonlocal changed
         simpler = node.op.decompose(node) or _in_float32(node)
-        changed |= simpler is not None
-        return simpler or node
+        if simpler is None:
+            return node
+        return substitute([simpler], ancestors([simpler], lambda x: x.serial > node.serial), rule)[0]
 
-    while changed:
-        changed = False
-        graph = graph.rewrite(rule)
-    return graph
+    return graph.rewrite(rule)
 
 
 def _in_float32(node: Node) -> Node | None:

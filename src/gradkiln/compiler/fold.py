@@ -47,4 +47,4 @@ def fold_batch_norms(graph: Graph) -> Graph:
         folded = layer.with_inputs([source, ew.mul(weight, reshape(gain, along_outputs))])
         return ew.add(folded, ew.add(ew.mul(offset, gain), beta))
 
-    return graph.rewrite(rule)
+    return graph.rewrite(rule) if any(isinstance(x.op, BatchNorm) and foldable(x) for x in nodes) else graph

@@ -1,14 +1,13 @@
-"""Runs the passes, and describes the result: kernels in order, and where each buffer lies."""
+"""Runs the passes, unless the disk cache has their result."""
 
 import gc
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from gradkiln import _debug
 from gradkiln.backends.backend import Backend
-from gradkiln.compiler import memory
+from gradkiln.compiler import memory, stored
 from gradkiln.compiler.cells import optimise_loops
 from gradkiln.compiler.choose import Chooser, choose_algorithms
 from gradkiln.compiler.decompose import decompose
@@ -17,70 +16,16 @@ from gradkiln.compiler.fuse import fuse
 from gradkiln.compiler.layout import assign_layouts
 from gradkiln.compiler.order import Edge, order_stage
 from gradkiln.compiler.record import record_on_tapes
+from gradkiln.compiler.schedule import Block, Jump, Launch, Schedule, shown_name
 from gradkiln.compiler.simplify import contract_multiply_adds, simplify
 from gradkiln.compiler.stages import CHECKS, DERIVED, FIRST_PHASE, assign_stages, keep_overwritten_state, pin_roots
 from gradkiln.compiler.write import Writer
 from gradkiln.graph.graph import Graph, Input, is_state
-from gradkiln.graph.node import Node, Origin, ancestors
+from gradkiln.graph.node import Node, ancestors
 from gradkiln.graph.recurrence import step_operator
 from gradkiln.kernels.fusion import Fusion, owner_of
 from gradkiln.ops.constants import Constant
-from gradkiln.ops.tapes import Put, Slot, Tape
-from gradkiln.ops.views import Copy
-
-
-@dataclass
-class Launch:
-    source: str
-    tasks: int
-    threads: int
-    scratch_bytes: int
-    arguments: list[Node]
-    # The bytes into some arguments at which they are passed.
-    shifts: dict[Node, int]
-    stage: int
-    name: str
-    origin: Origin
-    algorithm: str
-    flops: int
-    bytes_read: int
-    bytes_written: int
-
-
-@dataclass
-class Jump:
-    """The commands between a loop's two jumps are repeated. The arguments are its step and the number to take."""
-
-    ends: bool
-    reverse: bool
-    arguments: list[Node]
-    stage: int
-
-
-@dataclass
-class Block:
-    """Buffers at fixed offsets in one piece of memory."""
-
-    offsets: dict[Node, int]
-    nbytes: int
-
-
-@dataclass
-class Schedule:
-    graph: Graph
-    commands: list[Launch | Jump]
-    # Inputs, intermediates and outputs. Each worker's scratch follows them.
-    arena: Block
-    scratch_bytes: int
-    peak_of_live_bytes: int
-    # Constants, and values that are kept until the state that they come from changes.
-    derived: Block
-    # The arena's buffers, each under the first value that it holds.
-    buffers: list[Node]
-
-    @property
-    def launches(self) -> list[Launch]:
-        return [command for command in self.commands if isinstance(command, Launch)]
+from gradkiln.ops.tapes import Slot, Tape
 
 
 def ready_for_choice(graph: Graph) -> Graph:
@@ -104,6 +49,16 @@ def _without_collecting() -> Iterator[None]:
 @_without_collecting()
 def compile_graph(graph: Graph, backend: Backend, chooser: Chooser | None = None) -> Schedule:
     _debug.show("graph", graph.__str__)
+    # A chooser may time its candidates, and records what it has chosen.
+    entry = None if chooser or _debug.enabled("lowered") else stored.Entry.of(graph, backend.code_context)
+    if (schedule := entry.read() if entry else None) is None:
+        schedule = _run_passes(graph, backend, chooser)
+        if entry:
+            entry.write(schedule)
+    return schedule
+
+
+def _run_passes(graph: Graph, backend: Backend, chooser: Chooser | None) -> Schedule:
     graph = choose_algorithms(ready_for_choice(graph), backend.schedules, chooser)
     graph = pin_roots(assign_layouts(keep_overwritten_state(simplify(graph))))
     _debug.show("lowered", graph.__str__)
@@ -123,9 +78,8 @@ def compile_graph(graph: Graph, backend: Backend, chooser: Chooser | None = None
     commands = _commands(ordered, overwrites, backend)
     scratch = max((command.scratch_bytes for command in commands if isinstance(command, Launch)), default=0)
     peak = memory.peak_of_live_bytes(list(lifetimes.values()))
-    return Schedule(
-        graph, commands, Block(offsets, arena_bytes), scratch, peak, _side_by_side(derived), list(lifetimes)
-    )
+    read, arena = [node for node in graph.nodes() if isinstance(node.op, Input)], Block(offsets, arena_bytes)
+    return Schedule(graph, read, commands, arena, scratch, peak, _side_by_side(derived), list(lifetimes), overwrites)
 
 
 def _lifetimes(
@@ -153,7 +107,8 @@ def _lifetimes(
             derived += item.outputs.values()
             continue
         else:
-            mortal = (leaf for leaf in item.reads if overwrites.get(leaf, leaf) in lifetimes)
+            # An input may be the caller's own array.
+            mortal = (leaf for leaf in item.reads if leaf.inputs and overwrites.get(leaf, leaf) in lifetimes)
             dying = {leaf for leaf in mortal if last_use[leaf] == time}
             for output, leaf in memory.reuse_in_place(item, dying, overwrites).items():
                 overwrites[output] = overwrites.get(leaf, leaf)
@@ -170,13 +125,6 @@ def _side_by_side(nodes: Sequence[Node]) -> Block:
         block.offsets[node] = block.nbytes
         block.nbytes += memory.aligned(node.nbytes)
     return block
-
-
-def shown_name(node: Node) -> str:
-    """That of the last operator that computes something on the way to a node, if any."""
-    while node.inputs and (node.op.is_view or isinstance(node.op, Copy | Put)):
-        node = node.inputs[2 if isinstance(node.op, Put) else 0]
-    return node.op.name if node.inputs and node.op.computes else ""
 
 
 def _algorithm_of(fusion: Fusion) -> str:
@@ -201,7 +149,7 @@ def _commands(
         assert item.loop.anchor is not None
         arguments = list(item.loop.anchor.inputs[:2])
         step = step_operator(arguments[0])
-        commands.append(Jump(item.ends, step.reverse, arguments, stage))
+        commands.append(Jump(item.ends, step.reverse, step.count, arguments, stage))
         repeats = repeats // step.count if item.ends else repeats * step.count
         if backend.unrolls_loops and arguments[0].inputs:  # a ragged loop, whose length is data
             gates = gates[:-1] if item.ends else [*gates, arguments]

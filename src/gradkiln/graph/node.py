@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
+from operator import attrgetter
 from typing import ClassVar, TypeAlias
 
 from gradkiln._dtypes import Array, DType, Shape
@@ -26,6 +28,11 @@ Order: TypeAlias = tuple[int, ...]
 
 _serials = itertools.count()
 _in_backward: ContextVar[bool] = ContextVar("in_backward", default=False)
+
+
+@lru_cache(maxsize=256)
+def _in_snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
 class Operator:
@@ -46,7 +53,7 @@ class Operator:
 
     @property
     def name(self) -> str:
-        return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
+        return _in_snake_case(type(self).__name__)
 
     def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
         """The result in NumPy."""
@@ -125,6 +132,9 @@ class Origin:
     algorithm: str = ""
 
 
+_shared_origin = lru_cache(maxsize=4096)(Origin)
+
+
 class Node:
     """Nodes do not change once made, apart from `order`, which the layout pass fills in.
 
@@ -138,7 +148,7 @@ class Node:
         self.shape: Shape = tuple(shape)
         self.size = math.prod(shape)
         self.order: Order | None = None
-        self.origin = Origin(current_layer.get(), _in_backward.get())
+        self.origin = _shared_origin(current_layer.get(), _in_backward.get())
         self.serial = next(_serials)
 
     @property
@@ -155,8 +165,9 @@ class Node:
         return next((axis for axis in reversed(self.layout) if self.shape[axis] != 1), None)
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
-        copy = Node(self.op, inputs, self.shape, self.dtype)
-        copy.order, copy.origin = self.order, self.origin
+        copy = object.__new__(Node)  # every pass copies every node, and this takes half the time
+        copy.op, copy.inputs, copy.dtype, copy.serial = self.op, tuple(inputs), self.dtype, next(_serials)
+        copy.shape, copy.size, copy.order, copy.origin = self.shape, self.size, self.order, self.origin
         return copy
 
 
@@ -180,7 +191,7 @@ def ancestors(roots: Iterable[Node], within: Callable[[Node], bool] | None = Non
             if operand not in seen and (within is None or within(operand)):
                 seen.add(operand)
                 pending.append(operand)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=attrgetter("serial"))
 
 
 def substitute(
@@ -191,10 +202,11 @@ def substitute(
 ) -> list[Node]:
     """The roots, once each of `nodes` is replaced by `rule(copy, original)`. The copy reads the replaced inputs."""
     new = dict(known or {})
-    for node in nodes:
-        if node not in new:
-            with attributed_to(node.origin):
-                new[node] = rule(node.with_inputs([new.get(operand, operand) for operand in node.inputs]), node)
+    for origin, run in itertools.groupby(nodes, attrgetter("origin")):
+        with attributed_to(origin):
+            for node in run:
+                if node not in new:
+                    new[node] = rule(node.with_inputs([new.get(operand, operand) for operand in node.inputs]), node)
     return [new.get(root, root) for root in roots]
 
 
@@ -207,6 +219,7 @@ def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     return users
 
 
+@lru_cache(maxsize=1024)
 def same_axes(shape: Shape) -> AxisMap:
     return tuple(axis if size != 1 else None for axis, size in enumerate(shape))
 

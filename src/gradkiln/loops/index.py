@@ -20,7 +20,7 @@ class Atom:
     integer), or one of "div", "mod", "min", "max" applied to the index `operand` and the number `bound`.
     """
 
-    __slots__ = ("bound", "high", "key", "kind", "lanes", "low", "operand")
+    __slots__ = ("_hash", "bound", "high", "key", "kind", "lanes", "low", "operand")
 
     def __init__(self, kind: str, low: int, high: int, lanes: int = 1, operand: Any = None, bound: int = 0) -> None:
         self.kind, self.low, self.high, self.lanes, self.operand, self.bound = kind, low, high, lanes, operand, bound
@@ -29,9 +29,10 @@ class Atom:
             self.key = (kind, bound, operand.key)
         else:
             self.key = (kind, lanes if kind == "lane" else next(_serials))
+        self._hash = hash(self.key)
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -40,39 +41,47 @@ class Atom:
 class Index:
     """`constant + sum(coefficient * atom)`, which lies in `low..high`. Division rounds down, as in Python."""
 
-    __slots__ = ("_hash", "constant", "high", "key", "lanes", "low", "terms")
+    __slots__ = ("_key", "constant", "high", "lanes", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
         self.constant = low = high = constant
         self.terms = terms or {}
         lanes = 1
         for atom, scale in self.terms.items():
-            low += scale * (atom.low if scale > 0 else atom.high)
-            high += scale * (atom.high if scale > 0 else atom.low)
-            lanes = max(lanes, atom.lanes)
+            if scale > 0:
+                low, high = low + scale * atom.low, high + scale * atom.high
+            else:
+                low, high = low + scale * atom.high, high + scale * atom.low
+            if atom.lanes > lanes:
+                lanes = atom.lanes
         self.low, self.high, self.lanes = low, high, lanes
-        self.key = (constant, tuple(sorted([(atom.key, scale) for atom, scale in self.terms.items()])))
-        self._hash = hash(self.key)
+        self._key: tuple[int, frozenset[tuple[Atom, int]]] | None = None
+
+    @property
+    def key(self) -> tuple[int, frozenset[tuple[Atom, int]]]:
+        if self._key is None:
+            self._key = self.constant, frozenset(self.terms.items())
+        return self._key
 
     @staticmethod
     def of(atom: Atom) -> Index:
         return Index(atom.low) if atom.low == atom.high else Index(0, {atom: 1})
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.key == other.key
+        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
 
     def __add__(self, other: IndexLike) -> Index:
         if not isinstance(other, Index):
             return Index(self.constant + other, self.terms) if other else self
-        return _combine([(self, 1), (other, 1)])
+        return _combine([(self, 1), (other, 1)]) if other.terms else self + other.constant
 
     __radd__ = __add__
 
     def __sub__(self, other: IndexLike) -> Index:
-        return _combine([(self, 1), (other, -1)])
+        return _combine([(self, 1), (other, -1)]) if isinstance(other, Index) else self + -other
 
     def __rsub__(self, other: int) -> Index:
         return _combine([(other, 1), (self, -1)])
@@ -83,6 +92,8 @@ class Index:
     __rmul__ = __mul__
 
     def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole
@@ -95,6 +106,8 @@ class Index:
         return whole + Index.of(Atom("div", rest.low // divisor, rest.high // divisor, rest.lanes, rest, divisor))
 
     def __mod__(self, divisor: int) -> Index:
+        if self.low >= 0 and self.high < divisor and all(scale % divisor for scale in self.terms.values()):
+            return self
         _, rest = self._split(divisor)
         if rest.high < divisor:
             return rest

@@ -5,14 +5,17 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradkiln import _debug
 from gradkiln._dtypes import Array
 from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.commands import Command
-from gradkiln.compiler.pipeline import Schedule
+from gradkiln.compiler.schedule import Schedule
 from gradkiln.compiler.stages import DERIVED, FIRST_PHASE
 from gradkiln.graph.node import Node
 from gradkiln.runtime.arena import Arena
+from gradkiln.runtime.loans import Loans
 from gradkiln.runtime.runner import Feed, Runner
 from gradkiln.runtime.storage import GpuWrites, Storage, allocate, view_of
 from gradkiln.runtime.table import COMMAND_BYTES, CommandTable, whole_pages
@@ -47,6 +50,7 @@ class CpuRunner(Runner):
         self._scratch_stride = whole_pages(schedule.scratch_bytes)
         self._written = [list(phase.writes) for phase in schedule.graph.phases]
         self._poisoned, self._gpu_writes = _debug.enabled("poison"), GpuWrites.latest
+        self._loans, self._fresh = Loans(schedule, inputs, self._table), dict[Node, Array]()
         self.rebind(states)
         self.unlink()
 
@@ -54,6 +58,8 @@ class CpuRunner(Runner):
         for node, storage in slots.items():
             if self._table.uses(node):
                 self._table.point(node, storage.array.ctypes.data)
+        if self._loans.inputs:
+            self._loans.avoid([self._states[node].memory for node in self._written[0] if node in self._states])
 
     def unlink(self) -> None:
         self._views: _Views | None = None
@@ -89,9 +95,17 @@ class CpuRunner(Runner):
         if self._gpu_writes is not GpuWrites.latest:
             self._fetch_from_gpus()
         self._derive_if_stale()
-        for view, value in zip(views.inputs, values, strict=True):
+        loans = self._loans
+        loans.arrays.clear()
+        for node, view, value in zip(self._inputs, views.inputs, values, strict=True):
             if view is not None:
-                view[...] = value.array if isinstance(value, Storage) else value
+                array = value.array if isinstance(value, Storage) else value
+                if node in loans.inputs:
+                    loans.borrow(node, np.asarray(array), view)
+                else:
+                    view[...] = array
+        if loans.outputs:
+            self._fresh = loans.fresh_outputs(self._poisoned)
 
     def _derive(self) -> None:
         self._table.write_constants(self._derived)
@@ -104,16 +118,20 @@ class CpuRunner(Runner):
     def run(self, phase: int) -> list[Storage]:
         if self._gpu_writes is not GpuWrites.latest:
             self._fetch_from_gpus()
+        fresh, self._fresh = self._fresh, {}
         try:
             completed = self._walk(*self._table.ranges[FIRST_PHASE + phase])
         except BaseException:  # Ctrl-C arrives after the native call, whose writes have happened
             self._count_writes(phase)
             raise
+        finally:
+            self._loans.arrays.clear()
         if not completed:
             self._complain()
         self._count_writes(phase)
         assert self._views is not None
-        return [Storage.owning(output.copy()) for output in self._views.outputs[phase]]
+        outputs = zip(self._schedule.graph.phases[phase].outputs, self._views.outputs[phase], strict=True)
+        return [Storage.owning(fresh[node] if node in fresh else view.copy()) for node, view in outputs]
 
     def _count_writes(self, phase: int) -> None:
         for node in self._written[phase]:
@@ -145,5 +163,9 @@ class CpuRunner(Runner):
                     times[number] += time.perf_counter() - start
                 number += 1
 
-        walk(0, count)
+        try:
+            walk(0, count)
+        finally:
+            self._loans.arrays.clear()
+            self._fresh = {}
         return list(times.values())

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from gradkiln.backends.gpu.backend import Address, GpuBackend
-from gradkiln.compiler.pipeline import Schedule
+from gradkiln.compiler.schedule import Schedule
 from gradkiln.graph.node import Node
 from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.runtime import queues

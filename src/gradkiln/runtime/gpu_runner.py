@@ -9,11 +9,10 @@ import numpy as np
 from gradkiln import _debug
 from gradkiln._dtypes import Array, int64
 from gradkiln.backends.gpu.backend import Address, Call, GpuBackend, Recording
-from gradkiln.compiler.pipeline import Block, Jump, Launch, Schedule
+from gradkiln.compiler.schedule import Block, Jump, Launch, Schedule
 from gradkiln.compiler.stages import CHECKS, DERIVED, FIRST_PHASE
 from gradkiln.graph.graph import Check
 from gradkiln.graph.node import Node
-from gradkiln.graph.recurrence import step_operator
 from gradkiln.ops.constants import Constant
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
@@ -40,7 +39,7 @@ def _sites(commands: Iterator[Launch | Jump], numbers: Iterator[int]) -> list[_S
             break
         else:
             step, body = command.arguments[0], _sites(commands, numbers)
-            for value in range(step_operator(step).count)[:: -1 if command.reverse else 1]:
+            for value in range(command.most_steps)[:: -1 if command.reverse else 1]:
                 sites += [_Site(x.number, x.launch, {**x.steps, step: value}) for x in body]
     return sites
 
@@ -79,7 +78,7 @@ class GpuRunner(Runner):
         self._sites: dict[int, list[_Site]] = defaultdict(list)
         for site in _sites(iter(schedule.commands), iter(range(len(launches)))):
             self._sites[site.launch.stage].append(site)
-        self._read = set(schedule.graph.nodes())
+        self._read = set(schedule.read)
         # For each stage and each state that it uses, the numbers of its calls that do.
         self._users: dict[int, dict[Node, list[int]]] = defaultdict(lambda: defaultdict(list))
         for stage, sites in self._sites.items():
@@ -88,8 +87,7 @@ class GpuRunner(Runner):
                     if node not in schedule.arena.offsets and node not in schedule.derived.offsets:
                         self._users[stage][node].append(number)
         # A loop's step is read from a table of all steps, so that no kernel has to count.
-        loops = (step_operator(x.arguments[0]) for x in schedule.commands if isinstance(x, Jump))
-        steps = np.arange(max((loop.count for loop in loops), default=0), dtype=int64)
+        steps = np.arange(max((x.most_steps for x in schedule.commands if isinstance(x, Jump)), default=0), dtype=int64)
         self._steps = Storage.owning(steps).on(gpu) if steps.size else None
         self._poisoned = _debug.enabled("poison")
         self.unlink()

@@ -11,11 +11,12 @@ from gradkiln import _debug
 from gradkiln._errors import OutOfMemoryError
 from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.compiler.choose import Chooser
-from gradkiln.compiler.pipeline import Launch, compile_graph, shown_name
+from gradkiln.compiler.pipeline import compile_graph
+from gradkiln.compiler.schedule import Launch, shown_name
 from gradkiln.compiler.stages import CHECKS, DERIVED, FIRST_PHASE
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node
-from gradkiln.runtime import queues
+from gradkiln.runtime import ceilings, queues
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.cpu_runner import CpuRunner, scratch_bytes
 from gradkiln.runtime.device import Device
@@ -141,7 +142,8 @@ class Program:
                         runner.restore(storage, array)
         medians = [statistics.median(samples[1:]) for samples in zip(*times, strict=True)]
         launches = [launch for launch in self._schedule.launches if launch.stage in (CHECKS, FIRST_PHASE)]
-        return Profile(kernels=tuple(replace(_describe(x), seconds=t) for x, t in zip(launches, medians, strict=True)))
+        limits, timed = ceilings.measure(self._device, self._bill().total), zip(launches, medians, strict=True)
+        return Profile(kernels=tuple(replace(_describe(x), seconds=t, _ceilings=limits) for x, t in timed))
 
     def _load(self) -> Runner:
         """Make the machine code."""

@@ -1,8 +1,18 @@
 """What `.plan` and `.profile` return."""
 
+import json
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, fields
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from gradkiln._files import replace_file
+from gradkiln.runtime.ceilings import Ceilings
+
+_TRACED = ("algorithm", "flops", "bytes_read", "bytes_written", "compute_share", "bandwidth_share")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +54,18 @@ class Kernel:
     bytes_read: int
     bytes_written: int
     seconds: float | None = None
+    _ceilings: Ceilings | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def compute_share(self) -> float | None:
+        """In a profile, its FLOP/s as a share of the most that the device was measured to do in float32."""
+        return self.flops / self.seconds / self._ceilings.flops_per_second if self._ceilings and self.seconds else None
+
+    @property
+    def bandwidth_share(self) -> float | None:
+        """In a profile, its bytes/s as a share of the device's measured bandwidth. Data in cache can take it over 1."""
+        moved = self.bytes_read + self.bytes_written
+        return moved / self.seconds / self._ceilings.bytes_per_second if self._ceilings and self.seconds else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,17 +131,52 @@ class Profile:
     def seconds(self) -> float:
         return sum(kernel.seconds or 0 for kernel in self.kernels)
 
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the kernels in their order, under their layers, as JSON for Perfetto or chrome://tracing."""
+        events: list[dict[str, Any]] = []
+        tracks: dict[str, int] = {}
+        clock = 0.0
+        for (device, layer), group in groupby(self.kernels, lambda k: (_device_of(k), _layer_of(k))):
+            kernels, place = list(group), {"pid": 0, "tid": tracks.setdefault(device, len(tracks))}
+            durations = [round((k.seconds or 0) * 1e6 * 64) / 64 for k in kernels]  # whose sums are exact, and so nest
+            events.append({"name": layer, "cat": "layer", "ph": "X", "ts": clock, "dur": sum(durations), **place})
+            for kernel, duration in zip(kernels, durations, strict=True):
+                facts = {name: getattr(kernel, name) for name in _TRACED}
+                span = {"ph": "X", "ts": clock, "dur": duration, **place}
+                events.append({"name": kernel.name, "cat": "kernel", **span, "args": facts})
+                clock += duration
+        events += [
+            {"name": "thread_name", "ph": "M", "pid": 0, "tid": n, "args": {"name": x}} for x, n in tracks.items()
+        ]
+        replace_file(Path(path), [json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()])
+
     def __repr__(self) -> str:
         def row(layer: str, name: str, kernels: Sequence[Kernel]) -> tuple[str, ...]:
             seconds = sum(k.seconds or 0 for k in kernels) or float("nan")
             flops, moved = sum(k.flops for k in kernels), sum(k.bytes_read + k.bytes_written for k in kernels)
-            rates = f"{flops / seconds / 1e9:.1f}" if flops else "", f"{moved / seconds / 1e9:.1f}"
-            return layer, name, f"{seconds * 1e3:.3f}", f"{seconds / (self.seconds or 1):.1%}", *rates
+            compute = sum((k.compute_share or 0) * (k.seconds or 0) for k in kernels) / seconds
+            bandwidth = sum((k.bandwidth_share or 0) * (k.seconds or 0) for k in kernels) / seconds
+            rates = (f"{flops / seconds / 1e9:.1f}", f"{compute:.0%}") if flops else ("", "")
+            time = f"{seconds * 1e3:.3f}", f"{seconds / (self.seconds or 1):.1%}"
+            return layer, name, *time, *rates, f"{moved / seconds / 1e9:.1f}", f"{bandwidth:.0%}"
 
         slowest_first = sorted(self.kernels, key=lambda kernel: -(kernel.seconds or 0))
-        rows = [row(_label(k.layer) + " (backward)" * k.backward, k.name, [k]) for k in slowest_first]
-        header = ("layer", "kernel", "ms", "share", "GFLOP/s", "GB/s")
-        return _table(header, [*rows, row("total", "", self.kernels)], text_columns=2)
+        rows = [row(_layer_of(kernel), kernel.name, [kernel]) for kernel in slowest_first]
+        header = ("layer", "kernel", "ms", "share", "GFLOP/s", "of limit", "GB/s", "of limit")
+        limits = [
+            f"limits of {x.device}: {x.flops_per_second / 1e9:,.0f} GFLOP/s, {x.bytes_per_second / 1e9:,.1f} GB/s"
+            for x in dict.fromkeys(kernel._ceilings for kernel in self.kernels)
+            if x
+        ]
+        return "\n".join([_table(header, [*rows, row("total", "", self.kernels)], text_columns=2), *limits])
+
+
+def _layer_of(kernel: Kernel) -> str:
+    return _label(kernel.layer) + " (backward)" * kernel.backward
+
+
+def _device_of(kernel: Kernel) -> str:
+    return kernel._ceilings.device if kernel._ceilings else ""
 
 
 def _algorithms(kernels: Sequence[Kernel]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from gradkiln._dtypes import Array
 from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.commands import Command
-from gradkiln.compiler.pipeline import Block, Launch, Schedule
+from gradkiln.compiler.schedule import Block, Launch, Schedule
 from gradkiln.compiler.stages import CHECKS, FIRST_PHASE
 from gradkiln.graph.node import Node
 from gradkiln.ops.constants import Constant
@@ -34,7 +34,8 @@ class CommandTable:
     """`ranges` gives the address and number of each stage's commands. The checks count as part of the first phase."""
 
     def __init__(self, schedule: Schedule, backend: CpuBackend) -> None:
-        kernels = iter(backend.load([launch.source for launch in schedule.launches]))
+        self._code = backend.load([launch.source for launch in schedule.launches])
+        kernels = (function.address for function in self._code)
         rows: list[_Row] = []
         entered = []
         for x in schedule.commands:

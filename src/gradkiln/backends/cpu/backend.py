@@ -17,7 +17,7 @@ class CpuBackend:
 
     def __init__(self, target: Target, device_number: int, workers: int) -> None:
         self.schedules: Schedules = CpuSchedules(target.processor)
-        self.workers = workers
+        self.workers, self.code_context = workers, repr(target.processor)
         self._target, self._device_number = target, device_number
 
     @property
@@ -29,8 +29,8 @@ class CpuBackend:
     def render(self, kernel: Kernel) -> str:
         return render(kernel)
 
-    def load(self, sources: Sequence[str]) -> list[int]:
-        """Compile, or find compiled, and give the address of each."""
+    def load(self, sources: Sequence[str]) -> list[loader.Function]:
+        """Compile, or find compiled."""
         return loader.load(sources, self._target)
 
     def run(self, commands: int, count: int, scratch: int, scratch_stride: int) -> bool:

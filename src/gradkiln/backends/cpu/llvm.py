@@ -15,8 +15,6 @@ from gradkiln.backends.cpu.target import Target
 VERSION = llvmlite.__version__
 
 _library_numbers = itertools.count()
-# Freeing a library would pull its code from under a parked worker, so all are kept.
-_libraries: list[Any] = []
 
 # A child that is forked while another thread is inside LLVM would find its lock taken for ever.
 _lock = ffi.lib._lock._lock
@@ -66,11 +64,9 @@ def _jit() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def link(objects: Mapping[str, bytes]) -> dict[str, int]:
-    """Load objects, each keyed by a symbol that it defines, and give the symbols' addresses."""
+def link(objects: Mapping[str, bytes]) -> Any:
+    """Load objects, each keyed by a symbol that it defines. The library gives their addresses, and owns their code."""
     builder = llvm.JITLibraryBuilder().add_current_process()
     for symbol, code in objects.items():
         builder.add_object_img(code).export_symbol(symbol)
-    library = builder.link(_jit(), f"gradkiln{next(_library_numbers)}")
-    _libraries.append(library)
-    return {symbol: library[symbol] for symbol in objects}
+    return builder.link(_jit(), f"gradkiln{next(_library_numbers)}")

@@ -3,7 +3,10 @@
 import hashlib
 import os
 import threading
+import weakref
+from collections import deque
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from gradkiln import _debug
 from gradkiln._version import VERSION
@@ -11,7 +14,9 @@ from gradkiln.backends import cache
 from gradkiln.backends.cpu.render import ENTRY
 from gradkiln.backends.cpu.target import Target
 
-_addresses: dict[str, int] = {}
+_libraries = weakref.WeakValueDictionary[str, Any]()
+# Programs that come and go often share their kernels, so the latest libraries outlive their users.
+_latest: deque[Any] = deque(maxlen=16)
 _lock = threading.Lock()
 
 
@@ -23,15 +28,22 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-def load(sources: Sequence[str], target: Target) -> list[int]:
+class Function(NamedTuple):
+    """Its code is freed once nothing refers to its library."""
+
+    address: int
+    library: Any
+
+
+def load(sources: Sequence[str], target: Target) -> list[Function]:
     from gradkiln.backends.cpu import llvm  # loading LLVM takes longer than importing all of gradkiln
 
     context = f"{VERSION} {llvm.VERSION} {target.triple} {target.cpu} {target.features}\n"
     symbols = {text: "k" + hashlib.sha256((context + text).encode()).hexdigest()[:40] for text in set(sources)}
     with _lock:
-        objects = {}
+        objects, homes = {}, dict[str, Any]({symbol: _libraries.get(symbol) for symbol in symbols.values()})
         for text, symbol in symbols.items():
-            if symbol in _addresses:
+            if homes[symbol] is not None:
                 continue
             source = text.replace(f"{ENTRY}(", f"@{symbol}(")
             _debug.show("source", source.__str__)
@@ -42,5 +54,7 @@ def load(sources: Sequence[str], target: Target) -> list[int]:
                 cache.write(symbol, code)
             objects[symbol] = code
         if objects:
-            _addresses.update(llvm.link(objects))
-    return [_addresses[symbols[text]] for text in sources]
+            _latest.append(llvm.link(objects))
+            homes.update(dict.fromkeys(objects, _latest[-1]))
+            _libraries.update(homes)
+    return [Function(homes[symbol][symbol], homes[symbol]) for symbol in map(symbols.__getitem__, sources)]

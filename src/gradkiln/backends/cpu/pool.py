@@ -16,8 +16,8 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         architecture = host().architecture
-        run, serve = load([runner.runner_source(architecture), runner.worker_source(architecture)], host())
-        self._run = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD, _WORD)(run)
+        run, serve = self._code = load([runner.runner_source(architecture), runner.worker_source(architecture)], host())
+        self._run = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD, _WORD, _WORD)(run.address)
         self._lock = threading.Lock()
         self._memory = ctypes.create_string_buffer(runner.SHARES + threads * runner.SHARE_BYTES + 128)
         self._state = -(-ctypes.addressof(self._memory) // 128) * 128
@@ -27,10 +27,12 @@ class Pool:
             libc.pthread_mutex_init(ctypes.c_void_p(self._state + gate + runner.MUTEX), None)
             libc.pthread_cond_init(ctypes.c_void_p(self._state + gate + runner.CONDITION), None)
         for worker in range(1, threads):
-            threading.Thread(target=self._serve, args=(serve, worker), name=f"gradkiln-{worker}", daemon=True).start()
+            threading.Thread(
+                target=self._serve, args=(serve.address, worker), name=f"gradkiln-{worker}", daemon=True
+            ).start()
 
     def _serve(self, address: int, worker: int) -> None:
-        # This frame keeps the pool's state alive for as long as the worker, even while Python shuts down.
+        # This frame keeps the pool's state and code alive for as long as the worker, even while Python shuts down.
         ctypes.CFUNCTYPE(None, _WORD, _WORD)(address)(self._state, worker)
 
     def run(self, commands: int, count: int, scratch: int, scratch_stride: int) -> bool:

@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -19,11 +20,13 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "rounde
 _INDEX_INSTRUCTIONS = {"div": "udiv", "mod": "urem"}
 
 
+@cache
 def _type(dtype: DType, lanes: int = 1) -> str:
     scalar = "i1" if dtype == boolean else {"f4": "float", "f8": "double"}.get(dtype.str[1:], f"i{8 * dtype.itemsize}")
     return scalar if lanes == 1 else f"<{lanes} x {scalar}>"
 
 
+@cache
 def _suffix(dtype: DType, lanes: int) -> str:
     return (
         (f"v{lanes}" if lanes > 1 else "")
@@ -45,6 +48,10 @@ def _literal(number: float, dtype: DType, lanes: int = 1) -> str:
         half = 1 << (8 * dtype.itemsize - 1)
         text = str((int(number) + half) % (2 * half) - half)
     return text if lanes == 1 else f"splat ({_type(dtype)} {text})"
+
+
+def _offset(number: int, lanes: int) -> str:
+    return str(number) if lanes == 1 else f"splat (i64 {number})"
 
 
 def _numbers(numbers: Sequence[int], element: str) -> str:
@@ -126,18 +133,16 @@ class _Renderer:
 
     def _index(self, index: Index, lanes: int = 1) -> str:
         if not index.terms:
-            return _literal(index.constant, int64, lanes)
+            return _offset(index.constant, lanes)
         if index.lanes < lanes:
             return self._broadcast(self._index(index), int64, lanes)
         kind, total = _type(int64, lanes), ""
         for atom, scale in index.terms.items():
             term = self._atom(atom) if atom.lanes == lanes else self._broadcast(self._atom(atom), int64, lanes)
             if scale != 1:
-                term = self._pure(f"mul nsw {kind} {term}, {_literal(scale, int64, lanes)}")
+                term = self._pure(f"mul nsw {kind} {term}, {_offset(scale, lanes)}")
             total = self._pure(f"add nsw {kind} {total}, {term}") if total else term
-        return (
-            self._pure(f"add nsw {kind} {total}, {_literal(index.constant, int64, lanes)}") if index.constant else total
-        )
+        return self._pure(f"add nsw {kind} {total}, {_offset(index.constant, lanes)}") if index.constant else total
 
     def _atom(self, atom: Atom) -> str:
         if atom.kind == "variable":
@@ -148,11 +153,11 @@ class _Renderer:
             return self._value(atom.operand)
         kind, operand = _type(int64, atom.lanes), self._index(atom.operand, atom.lanes)
         if atom.kind in ("min", "max"):
-            arguments = [(kind, operand), (kind, _literal(atom.bound, int64, atom.lanes))]
+            arguments = [(kind, operand), (kind, _offset(atom.bound, atom.lanes))]
             return self._pure(self._call(kind, f"s{atom.kind}.{_suffix(int64, atom.lanes)}", arguments))
         instruction = _INDEX_INSTRUCTIONS[atom.kind]
         if atom.operand.high >= 2**31 or atom.bound.bit_count() == 1:
-            return self._pure(f"{instruction} {kind} {operand}, {_literal(atom.bound, int64, atom.lanes)}")
+            return self._pure(f"{instruction} {kind} {operand}, {_offset(atom.bound, atom.lanes)}")
         # Dividing in 32 bits is a single multiplication, and has vector instructions.
         narrow = _type(int32, atom.lanes)
         operand = self._pure(f"trunc {kind} {operand} to {narrow}")

@@ -96,6 +96,10 @@ class GpuBackend(ABC):
     def identity(self) -> str:
         return f"{self.name} {self.description.model} {self.description.software}"
 
+    @property
+    def code_context(self) -> str:
+        return f"{self.name} {self.description}"
+
     def require_own_process(self) -> None:
         require_process(self._process, self.description)
 

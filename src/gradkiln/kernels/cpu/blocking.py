@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from gradkiln._dtypes import DType
 from gradkiln.kernels.axes import Axis
-from gradkiln.kernels.cpu.boxes import even_length
+from gradkiln.kernels.cpu.boxes import Boxes, even_length
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.staging import Sliding
 from gradkiln.kernels.cpu.tile import TileShape
@@ -37,11 +37,11 @@ class Problem:
     dtype: DType
     processor: Processor
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return math.prod(axis.kernel for axis in self.axes)
 
-    @property
+    @cached_property
     def tile(self) -> TileShape:
         return TileShape.for_columns(self.columns, self.dtype, self.processor)
 
@@ -53,12 +53,21 @@ class Problem:
         return elements * self.dtype.itemsize / _LINE
 
     def slidings(self, most_points: int) -> Iterator[Sliding]:
-        volumes = {round(1.19**power) for power in range(60)} | {self.tile.rows * n for n in range(1, 33)}
-        return iter(dict.fromkeys(Sliding.of_about(self.axes, n) for n in sorted(volumes) if n <= max(most_points, 1)))
+        sized = _slidings(self.axes, self.tile.rows)
+        return (sliding for points, sliding in sized if points <= max(most_points, 1))
 
     def panel_counts(self) -> list[int]:
         panels = ceil_div(self.columns, self.tile.columns)
         return sorted({even_length(panels, limit) for limit in (1, 2, 3, 4, 6, 8, 16, 32)})
+
+
+@lru_cache(maxsize=64)
+def _slidings(axes: tuple[Axis, ...], rows: int) -> list[tuple[int, Sliding]]:
+    """Ways to cut the axes, each with the fewest points for a box that lead to it."""
+    sizes, found = [axis.points for axis in axes], dict[Boxes, int]()
+    for points in sorted({round(1.19**power) for power in range(60)} | {rows * n for n in range(1, 33)}):
+        found.setdefault(Boxes.of_about(sizes, points), points)
+    return [(points, Sliding(axes, boxes)) for boxes, points in found.items()]
 
 
 @dataclass(frozen=True)
@@ -122,6 +131,7 @@ def estimate_product(p: Problem, steady_weights: bool) -> Estimate:
     return _cheapest(candidates())
 
 
+@lru_cache(maxsize=1024)
 def split_counts(boxes: int) -> list[int]:
     return sorted({ceil_div(boxes, ceil_div(boxes, 1 << power)) for power in range(_MOST_SPLITS.bit_length())})
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from gradkiln._dtypes import Shape
 from gradkiln.loops.builder import Builder
@@ -46,15 +47,15 @@ class Boxes:
             volume = volume // size
         return Boxes(tuple(sizes), tuple(reversed(lengths)))
 
-    @property
+    @cached_property
     def counts(self) -> Shape:
         return tuple(map(ceil_div, self.sizes, self.lengths))
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.counts)
 
-    @property
+    @cached_property
     def volume(self) -> int:
         return math.prod(self.lengths)
 

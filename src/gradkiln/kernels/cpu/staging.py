@@ -79,7 +79,7 @@ class Sliding:
     def spans(self) -> list[Span]:
         return [Span(axis, length) for axis, length in zip(self.axes, self.boxes.lengths, strict=True)]
 
-    @property
+    @cached_property
     def staged_positions(self) -> int:
         return math.prod(span.extent for span in self.spans)
 

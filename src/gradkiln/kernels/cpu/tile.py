@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from gradkiln._dtypes import DType
 from gradkiln.kernels.cpu.processor import Processor
@@ -27,6 +27,7 @@ class TileShape:
     lanes: int
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def for_columns(columns: int, dtype: DType, processor: Processor) -> TileShape:
         """The shape that covers this many columns soonest. Its registers hold the sums, one row of B and one A."""
         lanes, spare = processor.lanes(dtype), processor.registers - 1
@@ -39,10 +40,11 @@ class TileShape:
 
     def cycles(self, rows: int) -> float:
         """For one step of `rows` rows, with two multiply-adds a cycle, each four cycles long, and loads nearly free."""
-        return sum(
-            count * (max(height * self.vectors / 2, 4) + (height + self.vectors) / 8)
-            for count, height in ((rows // self.rows, self.rows), (rows % self.rows > 0, rows % self.rows))
-        )
+        whole, rest = divmod(rows, self.rows)
+        return whole * self._step_cycles(self.rows) + (self._step_cycles(rest) if rest else 0)
+
+    def _step_cycles(self, height: int) -> float:
+        return max(height * self.vectors / 2, 4) + (height + self.vectors) / 8
 
     def row_groups(self, k: Builder, count: int) -> Iterator[list[Index]]:
         """Loop over `count` rows, a tile at a time."""

@@ -1,0 +1,72 @@
+"""Names a graph by its contents, in the same way in every process."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradkiln._version import VERSION
+from gradkiln.graph.graph import Graph
+from gradkiln.graph.node import Node
+from gradkiln.ops.elementwise import Elementwise
+
+_COMPILER = ("loops", "graph", "ops", "kernels", "backends", "compiler")
+_PLAIN = (int, bool, float, str, type(None))
+
+
+class _Unspellable(Exception):
+    """Such as a user's function, which may be another in the next process."""
+
+
+def fingerprint(graph: Graph, numbers: Mapping[Node, int], context: str) -> str | None:
+    """`numbers` has every node of the graph. None if some operator cannot be told by its fields."""
+    lines: list[Any] = [_compiler_digest(), context, graph.fused]
+    ops: dict[int, str] = {}
+    try:
+        for node in numbers:
+            if id(node.op) not in ops:
+                # Two nodes of an operator that equals only itself are merged only if they share it.
+                ops[id(node.op)] = _spelled(node.op) + f"#{len(lines)}" * (type(node.op).__eq__ is object.__eq__)
+            origin, operands = node.origin, [numbers[x] for x in node.inputs]
+            array = node.shape, _name_of(node.dtype), node.order
+            lines.append((ops[id(node.op)], operands, array, origin.layer, origin.backward, origin.algorithm))
+    except _Unspellable:
+        return None
+    lines.append([numbers[x] for x in graph.check_roots])
+    for phase in graph.phases:
+        lines.append(([numbers[x] for x in phase.outputs], [(numbers[a], numbers[b]) for a, b in phase.writes.items()]))
+    return hashlib.sha256(ascii(lines).encode()).hexdigest()[:40]
+
+
+@cache
+def _compiler_digest() -> str:
+    """Changes with the compiler's code, also between two releases."""
+    files = sorted(path for folder in _COMPILER for path in (Path(__file__).parent.parent / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join([VERSION.encode(), *map(Path.read_bytes, files)])).hexdigest()
+
+
+_name_of = cache(str)
+
+
+def _spelled(value: Any) -> str:
+    if type(value) in _PLAIN or isinstance(value, np.generic | np.dtype):
+        return repr(value)
+    if isinstance(value, tuple):
+        return f"({','.join(map(_spelled, value))})"
+    if isinstance(value, Elementwise):
+        return value.label
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
+    kind: Any = type(value)
+    return f"{kind.__module__}.{kind.__name__}{_spelled(tuple(getattr(value, name) for name in _fields_of(kind)))}"
+
+
+@cache
+def _fields_of(kind: Any) -> list[str]:
+    if not (kind.__module__.startswith(("gradkiln.ops.", "gradkiln.graph.")) and dataclasses.is_dataclass(kind)):
+        raise _Unspellable
+    return [field.name for field in dataclasses.fields(kind)]

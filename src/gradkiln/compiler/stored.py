@@ -1,0 +1,121 @@
+"""Schedules in the disk cache, so that a program that was compiled before only has to be traced.
+
+An entry is compressed JSON, a zero byte, and the constants that the passes have made. A node is a number: first come
+those of the traced graph, and then the schedule's own.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import zlib
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import numpy as np
+
+from gradkiln.backends import cache
+from gradkiln.compiler.fingerprint import fingerprint
+from gradkiln.compiler.schedule import Block, Jump, Launch, Schedule, shown_name
+from gradkiln.graph.graph import Check, Graph, Phase
+from gradkiln.graph.node import Node, Operator, Origin
+from gradkiln.ops.constants import Constant
+
+# A smaller graph is compiled in a moment.
+_FEWEST_NODES = 100
+_MOST_CONSTANT_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class _Buffer(Operator):
+    label: str
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+
+class Entry:
+    def __init__(self, name: str, graph: Graph, numbers: dict[Node, int]) -> None:
+        self._name, self._graph, self._numbers = name, graph, numbers
+
+    @staticmethod
+    def of(graph: Graph, context: str | None) -> Entry | None:
+        nodes = dict.fromkeys([*graph.nodes(), *(state for phase in graph.phases for state in phase.writes)])
+        numbers = {node: number for number, node in enumerate(nodes)}
+        name = fingerprint(graph, numbers, context) if context and len(nodes) >= _FEWEST_NODES else None
+        return Entry(f"s{name}", graph, numbers) if name else None
+
+    def write(self, schedule: Schedule) -> None:
+        numbers, sources = dict(self._numbers), dict[str, int]()
+
+        def listed(nodes: Iterable[Node]) -> list[int]:
+            return [numbers.setdefault(node, len(numbers)) for node in nodes]
+
+        def command(x: Launch | Jump) -> dict[str, Any]:
+            fields = vars(x) | {"arguments": listed(x.arguments)}
+            if isinstance(x, Launch):
+                fields["source"], fields["origin"] = sources.setdefault(x.source, len(sources)), astuple(x.origin)
+                fields["shifts"] = listed(x.shifts), list(x.shifts.values())
+            return fields
+
+        blocks, graph = (schedule.arena, schedule.derived), schedule.graph
+        record = {
+            "commands": list(map(command, schedule.commands)),
+            "sources": list(sources),
+            "phases": [(listed(x.outputs), listed(x.writes), listed(x.writes.values())) for x in graph.phases],
+            "checks": [listed([check.failed, check.culprit]) for check in graph.checks],
+            "blocks": [(listed(x.offsets), list(x.offsets.values()), x.nbytes) for x in blocks],
+            "lists": list(map(listed, (schedule.read, schedule.buffers))),
+            "overwrites": (listed(schedule.overwrites), listed(schedule.overwrites.values())),
+            "sizes": (schedule.scratch_bytes, schedule.peak_of_live_bytes),
+        }
+        traced, arrays = {id(node.op): number for node, number in self._numbers.items()}, []
+
+        def described(node: Node) -> tuple[Any, ...]:
+            """Its operator is a name, the number of a traced constant, or None for the next stored one."""
+            op = traced.get(id(node.op)) if isinstance(node.op, Constant) else shown_name(node) or node.op.name
+            if op is None and isinstance(node.op, Constant):
+                arrays.append(np.broadcast_to(node.op.array, node.shape).astype(node.dtype, copy=False))
+            return op, node.shape, node.dtype.name, node.order, (node.origin.layer, node.origin.backward)
+
+        record["nodes"] = list(map(described, list(numbers)[len(self._numbers) :]))
+        if sum(array.nbytes for array in arrays) <= _MOST_CONSTANT_BYTES:
+            pieces = [json.dumps(record, default=int).encode(), b"\0", *(array.tobytes() for array in arrays)]
+            cache.write(self._name, zlib.compress(b"".join(pieces), 1))
+
+    def read(self) -> Schedule | None:
+        if (entry := cache.read(self._name)) is None:
+            return None
+        text, _, rest = zlib.decompress(entry).partition(b"\0")
+        record, constants, nodes = json.loads(text), io.BytesIO(rest), list(self._numbers)
+        for op, shape, dtype, order, origin in record["nodes"]:
+            node = Node(nodes[op].op if isinstance(op, int) else _Buffer(op), (), shape, np.dtype(dtype))
+            if op is None:
+                node.op = Constant(np.frombuffer(constants.read(node.nbytes), node.dtype).reshape(shape))
+            node.order, node.origin = None if order is None else tuple(order), Origin(*origin)
+            nodes.append(node)
+
+        def listed(numbers: Iterable[int]) -> list[Node]:
+            return [nodes[number] for number in numbers]
+
+        def keyed(keys: Iterable[int], values: Iterable[Any]) -> dict[Node, Any]:
+            return dict(zip(listed(keys), values, strict=True))
+
+        def command(fields: dict[str, Any]) -> Launch | Jump:
+            fields["arguments"] = listed(fields["arguments"])
+            if "source" not in fields:
+                return Jump(**fields)
+            fields["source"], fields["origin"] = record["sources"][fields["source"]], Origin(*fields["origin"])
+            fields["shifts"] = keyed(*fields["shifts"])
+            return Launch(**fields)
+
+        phases = [Phase(listed(outputs), keyed(states, listed(values))) for outputs, states, values in record["phases"]]
+        pairs = zip(record["checks"], self._graph.checks, strict=True)
+        checks = [Check(nodes[failed], nodes[culprit], check.complain) for (failed, culprit), check in pairs]
+        arena, derived = (Block(keyed(keys, offsets), nbytes) for keys, offsets, nbytes in record["blocks"])
+        (read, buffers), (scratch, peak), (values, owners) = record["lists"], record["sizes"], record["overwrites"]
+        graph, commands = Graph(phases, checks, self._graph.fused), list(map(command, record["commands"]))
+        overwrites = keyed(values, listed(owners))
+        return Schedule(graph, listed(read), commands, arena, scratch, peak, derived, listed(buffers), overwrites)
