@@ -150,3 +150,14 @@ def test_plans_of_the_workloads(name, gflop):
     plan = trainer.plan(np.empty(workload.shape, np.float32), np.zeros(workload.shape[0], np.int64))
     assert plan.flops == pytest.approx(gflop * 1e9, rel=0.02)
     assert plan.memory.arena <= 1.1 * plan._live_bytes
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_result_overwrites_its_operand_through_a_reshape_alone(turned):
+    def function(x):
+        y = (x @ x.mT).flatten(0, 1)
+        return (y.flip(0) if turned else y).exp()
+
+    x, compiled = normal(4, 96, 2), gk.compile(function)
+    agree(compiled(x), function(gk.tensor(x)))
+    assert sum(tensor.nbytes == 4 * 96 * 96 * 4 for tensor in compiled.plan(x).tensors) == 1 + turned

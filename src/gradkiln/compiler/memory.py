@@ -2,15 +2,20 @@
 
 import bisect
 import heapq
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gradkiln.graph.node import Node
+from gradkiln.graph.node import Node, ancestors, same_axes
 from gradkiln.kernels.fusion import Fusion, strides_along
 from gradkiln.loops.builder import CACHE_LINE
+from gradkiln.loops.index import dense_strides
+from gradkiln.ops.elementwise import Pointwise
+from gradkiln.ops.reduction import Reduce
 from gradkiln.ops.tapes import Slot
+from gradkiln.ops.views import Copy, Reshape
 
 _CLOSE_ENOUGH = 1.02
 # Fitting takes time that grows with the square of the number of buffers, so only so many of the largest are fitted.
@@ -32,7 +37,13 @@ def aligned(nbytes: int) -> int:
 
 def reuse_in_place(fusion: Fusion, dying: Container[Node], taken: Container[Node]) -> dict[Node, Node]:
     """Outputs that can overwrite an input, because each element is last read where its successor is written."""
-    free = [leaf for leaf, axes in fusion.reads.items() if axes is not None and leaf in dying]
+    free = {}
+    for leaf, axes in fusion.reads.items():
+        if leaf in dying and axes is not None:
+            free[leaf] = strides_along(leaf, axes)
+        elif leaf in dying and _is_read_flat(fusion, leaf):
+            pairs_of_axes = enumerate(zip(fusion.shape, dense_strides(fusion.shape), strict=True))
+            free[leaf] = {axis: stride for axis, (size, stride) in pairs_of_axes if size > 1}
     pairs = {}
     for member, output in fusion.outputs.items():
         if (
@@ -45,11 +56,28 @@ def reuse_in_place(fusion: Fusion, dying: Container[Node], taken: Container[Node
             continue
         strides = strides_along(member, fusion.members[member])
         for leaf in free:
-            if leaf.dtype == member.dtype and strides_along(leaf, fusion.reads[leaf] or ()) == strides:
+            if leaf.dtype == member.dtype and free[leaf] == strides:
                 pairs[output] = leaf
-                free.remove(leaf)
+                del free[leaf]
                 break
     return pairs
+
+
+def _is_read_flat(fusion: Fusion, leaf: Node) -> bool:
+    """Whether only reshapes lie between, so that position n of the domain reads element n, as with flattened logits."""
+    if leaf.order is not None or leaf.size != math.prod(fusion.shape) or fusion.folds:
+        return False
+    readers = {leaf}
+    for node in ancestors(fusion.members, lambda x: x not in fusion.reads):
+        if readers.isdisjoint(node.inputs):
+            continue
+        if not isinstance(node.op, Pointwise | Reshape | Copy | Reduce):
+            return False
+        if node not in fusion.members:
+            readers.add(node)
+        elif fusion.members[node] != same_axes(fusion.shape):
+            return False
+    return True
 
 
 def peak_of_live_bytes(lifetimes: Sequence[Lifetime]) -> int:
