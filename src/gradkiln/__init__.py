@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 from math import inf, nan, pi
 
-from gradkiln import _dtypes, autograd, nn, optim
+from gradkiln import _dtypes
 from gradkiln._dtypes import (
     boolean as bool,
     float16,
@@ -23,9 +23,6 @@ from gradkiln._dtypes import (
 )
 from gradkiln._errors import Error
 from gradkiln._version import VERSION as __version__  # noqa: F401
-from gradkiln.execution.definition import Spec
-from gradkiln.execution.executor import Executor
-from gradkiln.execution.graph import Graph, trace
 from gradkiln.runtime.device import Device, Device as device, devices
 from gradkiln.tensors.compiled import compile
 from gradkiln.tensors.creation import (
@@ -70,10 +67,23 @@ from gradkiln.tensors.functions import (
 from gradkiln.tensors.host import finfo
 from gradkiln.tensors.scan import scan
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.training.trainer import Trainer
 
 if _typing.TYPE_CHECKING:
-    from gradkiln import dnn, mxnet, onnx as onnx
+    from gradkiln import autograd, dnn, mxnet, nn, onnx as onnx, optim
+    from gradkiln.execution.definition import Spec
+    from gradkiln.execution.executor import Executor
+    from gradkiln.execution.graph import Graph, trace
+    from gradkiln.training.trainer import Trainer
+
+# These load when they are first used, so that no program waits for what it does not need.
+_PACKAGES = ("autograd", "dnn", "mxnet", "nn", "onnx", "optim")
+_HOMES = {
+    "Executor": "execution.executor",
+    "Graph": "execution.graph",
+    "Spec": "execution.definition",
+    "Trainer": "training.trainer",
+    "trace": "execution.graph",
+}
 
 abs = _method("abs")
 acos = _method("acos")
@@ -198,11 +208,17 @@ bfloat16: _dtypes.DType
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in ("dnn", "mxnet", "onnx"):  # few programs need them, so the others do not wait for them to load
+    if name in _PACKAGES:
         return _importlib.import_module(f"gradkiln.{name}")
+    if name in _HOMES:
+        return getattr(_importlib.import_module(f"gradkiln.{_HOMES[name]}"), name)
     if name != "bfloat16":
         raise AttributeError(f"module 'gradkiln' has no attribute {name!r}")
     return _dtypes.bfloat16()
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 __all__ = [

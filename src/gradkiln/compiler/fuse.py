@@ -16,7 +16,7 @@ from gradkiln.graph.graph import Graph, is_state
 from gradkiln.graph.node import AxisMap, Node, compose, same_axes
 from gradkiln.graph.recurrence import Scopes
 from gradkiln.kernels.algorithms import Routine, Schedules
-from gradkiln.kernels.fusion import Fusion, RunningRows
+from gradkiln.kernels.fusion import FEWEST_TURNED, Fusion, RunningRows
 from gradkiln.ops.gates import Gate
 from gradkiln.ops.reduction import Fold, Reduce, kept_shape
 from gradkiln.ops.scan import Rows
@@ -27,6 +27,8 @@ from gradkiln.ops.views import Copy
 _MOST_MEMBERS = 48
 _MOST_SEARCHED = 64
 _MOST_SIBLINGS = 4
+# Along a shorter axis, neighbours lie close enough to be read as they are.
+_SHORTEST_TURNED = 5
 
 
 @dataclass
@@ -49,6 +51,20 @@ def _long_axes(shape: Shape) -> list[int]:
 
 def _without(axes: AxisMap, shape: Shape) -> AxisMap:
     return tuple(None if size == 1 else axis for axis, size in zip(axes, shape, strict=True))
+
+
+def _turned_from(node: Node, access: _Access) -> int | None:
+    """For a large copy that changes which axis is contiguous, the one that is so in all that it reads."""
+    if not isinstance(node.op, Copy) or node.size < FEWEST_TURNED:
+        return None
+    old, new = node.inputs[0].innermost, node.innermost
+    assert old is not None and new is not None
+    alongs = {
+        old if axes is None else axes[leaf.innermost or 0]
+        for leaf, axes in access.reads.items()
+        if axes is None or leaf.size >= node.size
+    }
+    return old if alongs == {old} != {new} and min(node.shape[old], node.shape[new]) >= _SHORTEST_TURNED else None
 
 
 def fuse(graph: Graph, stages: Mapping[Node, int], schedules: Schedules) -> dict[Fusion, int]:
@@ -103,15 +119,16 @@ class _Fuser:
         domain = node.inputs[0] if isinstance(node.op, Reduce) else node
         # Putting a value in its place is no operator of its own.
         may_join = self._graph.fused or isinstance(node.op, Copy | Put)
-        tally = self._kind_of_tally(node, access)
-        candidates = self._candidates(domain, access, tally) if may_join and not isinstance(node.op, Routine) else ()
+        tally, turned_from = self._kind_of_tally(node, access), _turned_from(node, access)
+        has_own_loops = isinstance(node.op, Routine) or turned_from is not None
+        candidates = self._candidates(domain, access, tally) if may_join and not has_own_loops else ()
         for fusion in candidates:
             axes = self._embedding(fusion, domain, access)
             if axes is not None and self._fits(fusion, node, axes, access) and not self._closes_cycle(fusion, access):
                 break
         else:
             fusion = Fusion(domain.shape, domain.layout, anchor=node if isinstance(node.op, Routine) else None)
-            axes, fusion.loop = same_axes(domain.shape), self._scopes.innermost(node)
+            axes, fusion.loop, fusion.turned_from = same_axes(domain.shape), self._scopes.innermost(node), turned_from
             self._fusions[fusion] = self._stages[node]
             if tally:
                 self._tallies.add(fusion)
@@ -200,6 +217,8 @@ class _Fuser:
         if arrays >= self._schedules.most_arguments and not isinstance(node.op, Gate):
             return False
         if routine is not None and not (isinstance(routine, Routine) and routine.takes_epilogue):
+            return False
+        if fusion.turned_from is not None:
             return False
         # Work on all rows would keep the kernel from skipping any.
         has_rows = (self._row_axes.get(x) is not None for x in (node, next(iter(fusion.members))))

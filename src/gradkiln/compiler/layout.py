@@ -4,7 +4,8 @@ from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node, Order
 from gradkiln.ops.elementwise import Pointwise
 from gradkiln.ops.matmul import Matmul
-from gradkiln.ops.views import Permute, Reshape, copy
+from gradkiln.ops.pooling import pooling_layout
+from gradkiln.ops.views import Permute, Reshape, copy, keep
 
 
 def assign_layouts(graph: Graph) -> Graph:
@@ -14,6 +15,8 @@ def assign_layouts(graph: Graph) -> Graph:
         if isinstance(node.op, Reshape) and node.op.buries_innermost(node):
             # One strided copy is cheaper than every reader dividing in each lane.
             node = node.with_inputs([copy(node.inputs[0])])
+        if order := pooling_layout(node):
+            node = node.with_inputs([x if _lies_in(x, order) else with_own_layout(keep(x, order)) for x in node.inputs])
         return _laid_out(node, wanted.get(original)) if isinstance(node.op, Matmul) else with_own_layout(node)
 
     return graph.rewrite(rule)
@@ -26,6 +29,10 @@ def with_own_layout(node: Node) -> Node:
 def _laid_out(node: Node, order: Order | None) -> Node:
     node.order = None if order is None or _is_row_major(node, order) else order
     return node
+
+
+def _lies_in(node: Node, order: Order) -> bool:
+    return node.innermost == next((axis for axis in reversed(order) if node.shape[axis] != 1), None)
 
 
 def _is_row_major(node: Node, order: Order) -> bool:

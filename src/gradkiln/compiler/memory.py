@@ -37,6 +37,8 @@ def aligned(nbytes: int) -> int:
 
 def reuse_in_place(fusion: Fusion, dying: Container[Node], taken: Container[Node]) -> dict[Node, Node]:
     """Outputs that can overwrite an input, because each element is last read where its successor is written."""
+    if fusion.turned_from is not None:  # it writes some elements twice
+        return {}
     free = {}
     for leaf, axes in fusion.reads.items():
         if leaf in dying and axes is not None:

@@ -16,6 +16,9 @@ from gradkiln.loops.values import Value
 from gradkiln.ops.reduction import Reduce
 from gradkiln.ops.tapes import Recording, Slot
 
+# A smaller array is quick to read across its layout.
+FEWEST_TURNED = 4096
+
 
 @dataclass(frozen=True)
 class RunningRows:
@@ -54,6 +57,8 @@ class Fusion:
     # The step of the innermost loop that it lies in.
     loop: Node | None = None
     running: RunningRows | None = None
+    # Set for a lone copy whose operand lies along this axis, which is not the one that the copy lies along.
+    turned_from: int | None = None
 
     @property
     def reductions(self) -> list[Node]:

@@ -7,10 +7,12 @@ permutations is recognised as one contiguous vector.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 _serials = itertools.count()
+_OPERATIONS: dict[str, Any] = {"div": operator.floordiv, "mod": operator.mod, "min": min, "max": max}
 
 
 class Atom:
@@ -36,6 +38,15 @@ class Atom:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
+
+    def in_each_lane(self) -> list[int] | None:
+        """Its numbers, if they depend on the lane alone."""
+        if self.kind == "lane":
+            return list(range(self.lanes))
+        parts = self.operand.lane_by_lane() if isinstance(self.operand, Index) else None
+        if parts is None or parts[0].terms:
+            return None
+        return [_OPERATIONS[self.kind](parts[0].constant + step, self.bound) for step in parts[1]]
 
 
 class Index:
@@ -141,6 +152,18 @@ class Index:
             else:
                 scalar[atom] = scale
         return Index(self.constant, scalar), step
+
+    def lane_by_lane(self) -> tuple[Index, list[int]] | None:
+        """A scalar and what each lane adds to it, if those numbers are constant."""
+        scalar, steps = {}, [0] * self.lanes
+        for atom, scale in self.terms.items():
+            if atom.lanes == 1:
+                scalar[atom] = scale
+            elif (numbers := atom.in_each_lane()) is None:
+                return None
+            else:
+                steps = [step + scale * number for step, number in zip(steps, numbers, strict=True)]
+        return Index(self.constant, scalar), steps
 
     @property
     def first_lane(self) -> Index:

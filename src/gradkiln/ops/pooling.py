@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradkiln._dtypes import Array, int32, int64, lowest, uint8
-from gradkiln.graph.node import Node, Operator, Reader
+from gradkiln._dtypes import Array, int32, int64, is_float, lowest, uint8
+from gradkiln.graph.node import AlongAxis, Node, Operator, Order, Reader
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, Position, lanes_of, ravel
-from gradkiln.loops.values import Value, all_of, index_value, literal, select, within
+from gradkiln.loops.values import Value, all_of, index_value, literal, minimum, select, within
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import constant
 from gradkiln.ops.indexing import gather, take
 from gradkiln.ops.normalization import pth_root
-from gradkiln.ops.reduction import first_extreme, mean, reduce
+from gradkiln.ops.reduction import first_extreme, mean
 from gradkiln.ops.views import expand, reshape
 from gradkiln.ops.window import Window, taps_inside
 
@@ -92,16 +92,26 @@ class MaxPool(_Pool):
         x, none = node.inputs[0], math.prod(self.kernel)
 
         def step(tap: Position, carried: Sequence[Value]) -> Sequence[Value]:
-            (best, winner), source = carried, self._source(at, tap)
+            """Each of the four waits only for its own last value and the best one, so taps overlap."""
+            (best, winner, last_nan, first_inside), source = carried, self._source(at, tap)
             value = k.padded(operands[0], source, x.shape, lowest(x.dtype))
             inside = all_of([within(index, size) for index, size in zip(source, x.shape, strict=True)])
-            better = (value > best) | value.is_nan() | (inside & winner.equals(none))
             number = index_value(ravel(tap, self.kernel)).astype(int32)
-            return [select(better, value, best), select(better, number, winner)]
+            return [
+                select(value > best, value, best),
+                select(value > best, number, winner),
+                select(value.is_nan(), number, last_nan),
+                minimum(first_inside, select(inside, number, none)),
+            ]
+
+        def search() -> tuple[Value, Value]:
+            start = [literal(lowest(x.dtype), x.dtype, lanes_of(at)), *[literal(none, int32, lanes_of(at))] * 3]
+            best, winner, last_nan, first_inside = k.fold(self.kernel, start, step)
+            winner = select(last_nan < none, last_nan, select(winner < none, winner, first_inside))
+            return select(last_nan < none, literal(math.nan, x.dtype), best) if is_float(x.dtype) else best, winner
 
         # Values and winners are usually made in one kernel, which then searches once.
-        start = [literal(lowest(x.dtype), x.dtype, lanes_of(at)), literal(none, int32, lanes_of(at))]
-        best, winner = k.remember((self.windows, x, at), lambda: k.fold(self.kernel, start, step))
+        best, winner = k.remember((self.windows, x, at), search)
         return winner.astype(node.dtype) if self.winner else best
 
 
@@ -148,6 +158,62 @@ class Unpool(Operator):
             return [total[0] + share]
 
         return k.fold(self._candidates, [literal(0, node.dtype, lanes_of(at))], step)[0]
+
+
+@dataclass(frozen=True)
+class OverlapSums(AlongAxis):
+    """Along an axis, operand and result each cut one line into equal cells. A cell sums those that it overlaps."""
+
+    stored = True
+
+    def cells(self, node: Node) -> tuple[Array, Array]:
+        """The members of each, and their number."""
+        return _uneven_windows(node.inputs[0].shape[self.axis], node.shape[self.axis])
+
+    def reads(self, node: Node, operand: int) -> float:
+        return self.cells(node)[0].shape[1]
+
+    def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
+        members, lengths = self.cells(node)
+        cells = (arrays[0].take(cell[:length], self.axis) for cell, length in zip(members, lengths, strict=True))
+        return np.stack([cell.sum(self.axis) for cell in cells], self.axis)
+
+    def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
+        return [_overlap_sums(dy, self.axis, node.inputs[0].shape[self.axis])]
+
+    def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
+        old, new, cell = node.inputs[0].shape[self.axis], node.shape[self.axis], at[self.axis]
+
+        def step(number: Position, total: Sequence[Value]) -> Sequence[Value]:
+            member = cell * old // new + number[0]
+            value = operands[0]((*at[: self.axis], member.at_most(old - 1), *at[self.axis + 1 :]))
+            return [total[0] + select(index_value(member * new) < index_value((cell + 1) * old), value, 0)]
+
+        return k.fold([int(self.reads(node, 0))], [literal(0, node.dtype, lanes_of(at))], step)[0]
+
+
+def _overlap_sums(x: Node, axis: int, size: int) -> Node:
+    return Node(OverlapSums(axis), [x], (*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
+
+
+def pooling_layout(node: Node) -> Order | None:
+    """The layout in which pooling, or its gradient, has to read its operands. None where any will do."""
+    if isinstance(node.op, _Pool | Unpool):
+        rank, last = len(node.op.windows), node.op.windows[-1]
+        size, outputs, stride = last.size, last.outputs, last.stride
+    elif isinstance(node.op, OverlapSums) and node.op.axis == len(node.shape) - 1:
+        outputs, size = sorted((node.shape[-1], node.inputs[0].shape[-1]))
+        rank, stride = 1, size // outputs
+    else:
+        return None
+    leading = range(len(node.shape) - rank)
+    if ordered := next((x for x in node.inputs if x.innermost in leading and x.order), None):
+        return ordered.order
+    longest = max(leading, key=lambda axis: (min(node.shape[axis], 16), axis), default=None)
+    if longest is None or node.shape[longest] < 8 or size == 1 or (stride <= 4 and outputs > 4):
+        return None
+    # Neighbouring windows are few or far apart, so vectors run across the images instead.
+    return (*(axis for axis in range(len(node.shape)) if axis != longest), longest)
 
 
 def _window_over(window: Window, position: Index, candidate: Index) -> tuple[Index, Index, Value]:
@@ -227,11 +293,15 @@ def power_pool(x: Node, windows: tuple[Window, ...], p: float) -> Node:
 
 
 def _even_windows(x: Node, sizes: Sequence[int]) -> tuple[Window, ...] | None:
-    """The windows that give these output sizes, if they divide the input evenly."""
-    pairs = list(zip(x.shape[-len(sizes) :], sizes, strict=True))
-    if any(old % new for old, new in pairs):
-        return None
-    return tuple(Window(old, old // new, old // new, 1, 0, new) for old, new in pairs)
+    """The windows that give these output sizes, if along each axis they are equally long and equally far apart."""
+    windows = []
+    for old, new in zip(x.shape[-len(sizes) :], sizes, strict=True):
+        members, lengths = _uneven_windows(old, new)
+        stride, *others = set(np.diff(members[:, 0]).tolist()) or {old}
+        if others or stride == 0 or np.ptp(lengths):
+            return None
+        windows.append(Window(old, int(lengths[0]), stride, 1, 0, new))
+    return tuple(windows)
 
 
 def _uneven_windows(old: int, new: int) -> tuple[Array, Array]:
@@ -264,12 +334,8 @@ def adaptive_average_pool(x: Node, sizes: Sequence[int]) -> Node:
     if windows := _even_windows(x, sizes):
         return average_pool(x, windows, True, None)
     for axis, new in zip(axes, sizes, strict=True):
-        members, lengths = _uneven_windows(x.shape[axis], new)
-        trailing = (1,) * (len(x.shape) - axis - 1)
-        belongs = constant((np.arange(members.shape[1]) < lengths[:, None]).reshape(members.shape + trailing))
-        picked = take(x, constant(members), axis)
-        total = reshape(
-            reduce("sum", ew.where(belongs, picked, 0), [axis + 1]), (*x.shape[:axis], new, *x.shape[axis + 1 :])
-        )
-        x = ew.div(total, constant(lengths.astype(x.dtype).reshape(new, *trailing)))
+        if new != x.shape[axis]:
+            _, lengths = _uneven_windows(x.shape[axis], new)
+            shape = (new,) + (1,) * (len(x.shape) - axis - 1)
+            x = ew.div(_overlap_sums(x, axis, new), constant(lengths.astype(x.dtype).reshape(shape)))
     return x

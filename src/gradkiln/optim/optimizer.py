@@ -188,13 +188,19 @@ class Optimizer:
     # Tracing the update
 
     _slot_names: tuple[str, ...] = ()
+    # The groups as they were last seen, and their signature.
+    _signed: tuple[object, Hashable] = (None, None)
 
     def _signature(self) -> Hashable:
         """Changes whenever a compiled update would no longer fit."""
-        return tuple([
-            (*map(id, group["params"]), *[_kind(name, group[name]) for name in self.defaults])
-            for group in self.param_groups
-        ])  # fmt: skip
+        options = [(*map(id, group["params"]), *map(group.get, self.defaults)) for group in self.param_groups]
+        if options != self._signed[0]:
+            signature = tuple([
+                (*map(id, group["params"]), *map(_kind, self.defaults, map(group.__getitem__, self.defaults)))
+                for group in self.param_groups
+            ])  # fmt: skip
+            self._signed = options, signature
+        return self._signed[1]
 
     def _rule(self, weight: Tensor, gradient: Tensor, slot: Callable[[str], Tensor], options: Options) -> None:
         raise UsageError("Optimizer itself has no update rule. Use one of its kinds, such as SGD.")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ from gradkiln.tensors.watch import Watch, Watched
 
 _MOST_PROGRAMS = 64
 _TRACES_BEFORE_WARNING = 8
+_ARRAY_TYPES = frozenset([np.ndarray, Tensor])
 _IN_PLACE_ARGUMENT = (
     "an argument of a compiled function can be changed in place only if it is a gk.Tensor, and this is an array. "
     "Write `x = x + y` for `x += y`, pass inplace=False, or work on x.clone()."
@@ -99,6 +101,11 @@ class Specialization:
         return trees.unflatten(self.structure, iter(leaves))
 
 
+@cache
+def _flat_call(count: int) -> Hashable:
+    return trees.flatten(((None,) * count, {}), [])
+
+
 def _classify(leaf: Any) -> tuple[Hashable, Any]:
     """An argument's part in the signature, and its value if that is data rather than something to specialise on."""
     if type(leaf) is not np.ndarray:
@@ -159,7 +166,10 @@ class Specializer:
         if isinstance(kwargs.get("lengths"), list | tuple):
             # Whole numbers would each become part of the signature.
             kwargs = {**kwargs, "lengths": as_array(kwargs["lengths"]) if kwargs["lengths"] else np.zeros(0, int)}
-        structure = trees.flatten((args, kwargs), leaves)
+        if kwargs or not _ARRAY_TYPES.issuperset(map(type, args)):
+            structure = trees.flatten((args, kwargs), leaves)
+        else:  # the usual call, which is quicker this way
+            structure, leaves = _flat_call(len(args)), list(args)
         classified = list(map(_classify, leaves))
         key = (structure, tuple([part for part, _ in classified]), options)
         with self._arena.calls:

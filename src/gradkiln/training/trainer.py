@@ -118,7 +118,11 @@ class Trainer:
         return programs.find(batch, keywords, self._optimizer._signature(), to_run=to_run)
 
     def _has_gradients(self) -> bool:
-        return any(parameter._grad is not None for parameter in self._optimizer._parameters())
+        for group in self._optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter._grad is not None:
+                    return True
+        return False
 
     def step(self, /, *batch: Any, **keywords: Any) -> Any:
         """Forward, backward and update in one native call. Returns what `loss_fn` does.

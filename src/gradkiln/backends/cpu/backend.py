@@ -7,7 +7,6 @@ from gradkiln.backends.cpu.pool import pool_for
 from gradkiln.backends.cpu.render import render
 from gradkiln.backends.cpu.target import Target
 from gradkiln.kernels.algorithms import Schedules
-from gradkiln.kernels.cpu.schedules import CpuSchedules
 from gradkiln.loops.kernel import Kernel
 
 
@@ -16,6 +15,8 @@ class CpuBackend:
     unrolls_loops = False
 
     def __init__(self, target: Target, device_number: int, workers: int) -> None:
+        from gradkiln.kernels.cpu.schedules import CpuSchedules  # only compiling needs them, and they load slowly
+
         self.schedules: Schedules = CpuSchedules(target.processor)
         self.workers, self.code_context = workers, repr(target.processor)
         self._target, self._device_number = target, device_number
@@ -27,11 +28,11 @@ class CpuBackend:
         return f"{self._target!r} LLVM {llvm.llvm_version_info[0]}"
 
     def render(self, kernel: Kernel) -> str:
-        return render(kernel)
+        return render(kernel, cheap_masks=self._target.processor.cheap_masks)
 
     def load(self, sources: Sequence[str]) -> list[loader.Function]:
         """Compile, or find compiled."""
-        return loader.load(sources, self._target)
+        return loader.load(sources, self._target, self.workers)
 
     def run(self, commands: int, count: int, scratch: int, scratch_stride: int) -> bool:
         """Run a table of commands, given by address. False if a guard stopped it."""

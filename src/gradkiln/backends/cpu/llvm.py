@@ -1,16 +1,25 @@
-"""Every call into LLVM: compiling text to object code, and linking that into the process."""
+"""Every call into LLVM: compiling text to object code, and linking that into the process.
+
+It imports nothing of gradkiln's, so that `helpers.py` can run it as a script.
+"""
+
+from __future__ import annotations
 
 import itertools
+import marshal
 import os
+import sys
+from collections import namedtuple
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import llvmlite
 import llvmlite.binding as llvm
 from llvmlite.binding import ffi
 
-from gradkiln.backends.cpu.target import Target
+if TYPE_CHECKING:
+    from gradkiln.backends.cpu.target import Target
 
 VERSION = llvmlite.__version__
 
@@ -70,3 +79,15 @@ def link(objects: Mapping[str, bytes]) -> Any:
     for symbol, code in objects.items():
         builder.add_object_img(code).export_symbol(symbol)
     return builder.link(_jit(), f"gradkiln{next(_library_numbers)}")
+
+
+def _serve() -> None:
+    """Answers each source on standard input with its object code."""
+    target: Any = namedtuple("Target", "triple cpu features")(*marshal.load(sys.stdin.buffer))
+    while True:
+        marshal.dump(object_code(marshal.load(sys.stdin.buffer), target), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    _serve()

@@ -12,6 +12,7 @@ from gradkiln import _debug
 from gradkiln._version import VERSION
 from gradkiln.backends import cache
 from gradkiln.backends.cpu.render import ENTRY
+from gradkiln.backends.cpu.resident import release_compiler_memory
 from gradkiln.backends.cpu.target import Target
 
 _libraries = weakref.WeakValueDictionary[str, Any]()
@@ -35,26 +36,33 @@ class Function(NamedTuple):
     library: Any
 
 
-def load(sources: Sequence[str], target: Target) -> list[Function]:
-    from gradkiln.backends.cpu import llvm  # loading LLVM takes longer than importing all of gradkiln
+def load(sources: Sequence[str], target: Target, cores: int = 1) -> list[Function]:
+    from gradkiln.backends.cpu import helpers, llvm  # loading LLVM takes longer than importing all of gradkiln
 
     context = f"{VERSION} {llvm.VERSION} {target.triple} {target.cpu} {target.features}\n"
     symbols = {text: "k" + hashlib.sha256((context + text).encode()).hexdigest()[:40] for text in set(sources)}
     with _lock:
-        objects, homes = {}, dict[str, Any]({symbol: _libraries.get(symbol) for symbol in symbols.values()})
+        objects, missing = {}, {}
+        homes: dict[str, Any] = {symbol: _libraries.get(symbol) for symbol in symbols.values()}
         for text, symbol in symbols.items():
             if homes[symbol] is not None:
                 continue
             source = text.replace(f"{ENTRY}(", f"@{symbol}(")
             _debug.show("source", source.__str__)
             _debug.show("assembly", lambda source=source: llvm.assembly(source, target))  # type: ignore[misc]
-            code = cache.read(symbol)
-            if code is None:
-                code = llvm.object_code(source, target)
-                cache.write(symbol, code)
-            objects[symbol] = code
+            if (code := cache.read(symbol)) is None:
+                missing[source] = symbol
+            else:
+                objects[symbol] = code
+
+        def keep(source: str, code: bytes) -> None:
+            objects[missing[source]] = code
+            cache.write(missing[source], code)
+
+        helpers.compile_all(missing, target, cores, keep)
         if objects:
             _latest.append(llvm.link(objects))
             homes.update(dict.fromkeys(objects, _latest[-1]))
             _libraries.update(homes)
+            release_compiler_memory()
     return [Function(homes[symbol][symbol], homes[symbol]) for symbol in map(symbols.__getitem__, sources)]

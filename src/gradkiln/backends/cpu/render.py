@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from itertools import zip_longest
 
 import numpy as np
 
@@ -18,6 +19,8 @@ ENTRY = "@kernel"
 _ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
 _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "round": "roundeven", "muladd": "fmuladd"}
 _INDEX_INSTRUCTIONS = {"div": "udiv", "mod": "urem"}
+# Lanes that lie further apart than this, on average, are loaded one by one.
+_WIDEST_GAP = 4
 
 
 @cache
@@ -62,14 +65,21 @@ def _in_memory(dtype: DType) -> DType:
     return uint8 if dtype == boolean else dtype
 
 
-def render(kernel: ir.Kernel) -> str:
-    """A module whose entry takes the address of the argument addresses, a task number and a worker's scratch."""
-    return _Renderer(kernel).module()
+def _lie_close(steps: Sequence[int]) -> bool:
+    return 0 < max(steps) - min(steps) < _WIDEST_GAP * len(steps)
+
+
+def render(kernel: ir.Kernel, *, cheap_masks: bool = False) -> str:
+    """A module whose entry takes the address of the argument addresses, a task number and a worker's scratch.
+
+    With `cheap_masks`, a vector of odd width moves under a mask. LLVM would move it in several pieces.
+    """
+    return _Renderer(kernel, cheap_masks).module()
 
 
 class _Renderer:
-    def __init__(self, kernel: ir.Kernel) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: ir.Kernel, cheap_masks: bool) -> None:
+        self._kernel, self._cheap_masks = kernel, cheap_masks
         self._lines: list[str] = []
         self._label = "entry"
         self._count = 0
@@ -187,10 +197,8 @@ class _Renderer:
         if op == "index":
             return self._index(value.detail, lanes)
         if op == "shuffle":
-            kind, (a, b) = _type(value.dtype, value.args[0].lanes), map(self._value, value.args)
-            picked = self._pure(
-                f"shufflevector {kind} {a}, {kind} {b}, <{lanes} x i32> <{_numbers(value.detail, 'i32')}>"
-            )
+            a, b = map(self._value, value.args)
+            picked = self._shuffle(value.dtype, value.args[0].lanes, a, b, value.detail)
             return picked if lanes > 1 else self._pure(f"extractelement <1 x {_type(value.dtype)}> {picked}, i32 0")
 
         args = [self._value(arg, lanes) for arg in value.args]
@@ -259,36 +267,77 @@ class _Renderer:
         return address
 
     def _lane_addresses(self, buffer: ir.Buffer, offset: Index) -> list[str]:
-        if strided := offset.strided():
-            return [self._address(buffer, strided[0] + lane * strided[1]) for lane in range(offset.lanes)]
+        if parts := offset.lane_by_lane():
+            return [self._address(buffer, parts[0] + step) for step in parts[1]]
         addresses = self._address(buffer, offset)
         return [self._pure(f"extractelement <{offset.lanes} x ptr> {addresses}, i32 {i}") for i in range(offset.lanes)]
 
     def _load(self, load: ir.Load) -> None:
-        dtype, lanes, strided = _in_memory(load.buffer.dtype), load.offset.lanes, load.offset.strided()
-        kind, align = _type(dtype, lanes), f"align {dtype.itemsize}"
-        contiguous = strided[0] if strided and (lanes == 1 or strided[1] == 1) else None
-        if load.mask is not None:
-            address = self._address(load.buffer, contiguous or load.offset)
-            function, pointer = ("load", "ptr") if contiguous else ("gather", f"<{lanes} x ptr>")
-            name = f"masked.{function}.{_suffix(dtype, lanes)}.{'p0' if contiguous else f'v{lanes}p0'}"
-            arguments = [(pointer, address), (_type(boolean, lanes), self._value(load.mask)), (kind, "zeroinitializer")]
-            loaded = self._effect(self._call(kind, name, arguments))
-        elif contiguous:
-            loaded = self._effect(f"load {kind}, ptr {self._address(load.buffer, contiguous)}, {align}")
+        dtype, lanes, parts = _in_memory(load.buffer.dtype), load.offset.lanes, load.offset.lane_by_lane()
+        kind, mask = _type(dtype, lanes), None if load.mask is None else self._value(load.mask)
+        if parts and parts[1] == list(range(lanes)):
+            loaded = self._stretch(load.buffer, parts[0], lanes, mask)
+        elif parts and _lie_close(parts[1]):
+            loaded = self._picked_from_stretch(load.buffer, *parts, mask)
+        elif mask:
+            address = (f"<{lanes} x ptr>", self._address(load.buffer, load.offset))
+            arguments = [address, (_type(boolean, lanes), mask), (kind, "zeroinitializer")]
+            loaded = self._effect(self._call(kind, f"masked.gather.{_suffix(dtype, lanes)}.v{lanes}p0", arguments))
         else:
             loaded = "poison"
-            for lane, address in enumerate(self._lane_addresses(load.buffer, load.offset)):
-                element = self._effect(f"load {_type(dtype)}, ptr {address}, {align}")
+            for lane, place in enumerate(self._lane_addresses(load.buffer, load.offset)):
+                element = self._effect(f"load {_type(dtype)}, ptr {place}, align {dtype.itemsize}")
                 loaded = self._pure(f"insertelement {kind} {loaded}, {_type(dtype)} {element}, i32 {lane}")
         is_bool = load.buffer.dtype == boolean
         self._known[load.result] = self._pure(f"icmp ne {kind} {loaded}, zeroinitializer") if is_bool else loaded
+
+    def _stretch(self, buffer: ir.Buffer, start: Index, lanes: int, mask: str | None) -> str:
+        dtype, address = _in_memory(buffer.dtype), self._address(buffer, start)
+        kind = _type(dtype, lanes)
+        if mask is None and (whole := self._under_mask(lanes)):
+            return self._shuffle(dtype, whole[0], self._stretch(buffer, start, *whole), "poison", range(lanes))
+        if mask is None:
+            return self._effect(f"load {kind}, ptr {address}, align {dtype.itemsize}")
+        arguments = [("ptr", address), (_type(boolean, lanes), mask), (kind, "zeroinitializer")]
+        return self._effect(self._call(kind, f"masked.load.{_suffix(dtype, lanes)}.p0", arguments))
+
+    def _under_mask(self, lanes: int) -> tuple[int, str] | None:
+        """The width and mask with which to move so many lanes, if that is the quicker way."""
+        if not self._cheap_masks or lanes.bit_count() == 1:
+            return None
+        width = 1 << lanes.bit_length()
+        return width, f"<{_numbers([int(lane < lanes) for lane in range(width)], 'i1')}>"
+
+    def _picked_from_stretch(self, buffer: ir.Buffer, start: Index, steps: list[int], mask: str | None) -> str:
+        """Loading all that lies between the lanes and shuffling it is several times quicker than a gather."""
+        lanes, places = len(steps), [step - min(steps) for step in steps]
+        width = max(places) + 1
+        if mask is not None:
+            # A place is loaded if any lane that takes it is wanted.
+            takers = [[lane for lane in range(lanes) if places[lane] == place] for place in range(width)]
+            turns = zip_longest(*takers, fillvalue=lanes)
+            mask, *more = (self._shuffle(boolean, lanes, mask, "zeroinitializer", turn) for turn in turns)
+            for other in more:
+                mask = self._pure(f"or {_type(boolean, width)} {mask}, {other}")
+        stretch = self._stretch(buffer, start + min(steps), width, mask)
+        return self._shuffle(_in_memory(buffer.dtype), width, stretch, "poison", places)
+
+    def _shuffle(self, dtype: DType, lanes: int, a: str, b: str, picks: Sequence[int]) -> str:
+        kind = _type(dtype, lanes)
+        return self._pure(f"shufflevector {kind} {a}, {kind} {b}, <{len(picks)} x i32> <{_numbers(picks, 'i32')}>")
 
     def _store(self, store: ir.Store) -> None:
         dtype, lanes, strided = _in_memory(store.buffer.dtype), store.offset.lanes, store.offset.strided()
         kind, align, value = _type(dtype, lanes), f"align {dtype.itemsize}", self._value(store.value.astype(dtype))
         if strided and (lanes == 1 or strided[1] == 1):
-            self._lines.append(f"store {kind} {value}, ptr {self._address(store.buffer, strided[0])}, {align}")
+            address = self._address(store.buffer, strided[0])
+            if whole := self._under_mask(lanes):
+                width, mask = whole
+                wide = self._shuffle(dtype, lanes, value, "poison", [min(lane, lanes) for lane in range(width)])
+                arguments = [(_type(dtype, width), wide), ("ptr", address), (_type(boolean, width), mask)]
+                self._lines.append(self._call("void", f"masked.store.{_suffix(dtype, width)}.p0", arguments))
+            else:
+                self._lines.append(f"store {kind} {value}, ptr {address}, {align}")
             return
         for lane, address in enumerate(self._lane_addresses(store.buffer, store.offset)):
             element = self._pure(f"extractelement {kind} {value}, i32 {lane}")

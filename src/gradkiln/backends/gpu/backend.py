@@ -20,7 +20,6 @@ from gradkiln.backends.gpu.memory import Allocation, Allocator
 from gradkiln.backends.gpu.render import render
 from gradkiln.kernels.algorithms import Schedules
 from gradkiln.kernels.gpu.limits import Limits
-from gradkiln.kernels.gpu.schedules import GpuSchedules
 from gradkiln.loops.kernel import Kernel
 
 
@@ -86,6 +85,8 @@ class GpuBackend(ABC):
 
     def __init__(self, description: Description) -> None:
         self.description = description
+        from gradkiln.kernels.gpu.schedules import GpuSchedules  # only compiling needs them, and they load slowly
+
         self.schedules: Schedules = GpuSchedules(description.limits)
         self._arithmetic = Arithmetic()
         self._allocator = Allocator(description.model, description.memory_bytes, description.largest_buffer, self)

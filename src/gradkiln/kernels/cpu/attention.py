@@ -14,8 +14,8 @@ from gradkiln._dtypes import int32
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
 from gradkiln.kernels.cpu.boxes import even_length
-from gradkiln.kernels.cpu.packing import copy_turned
 from gradkiln.kernels.cpu.tile import Tile, TileShape
+from gradkiln.kernels.cpu.turning import copy_turned
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.functions import exp

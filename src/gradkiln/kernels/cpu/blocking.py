@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from typing import TypeAlias
 
 from gradkiln._dtypes import DType
@@ -12,7 +12,7 @@ from gradkiln.kernels.cpu.boxes import Boxes, even_length
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.staging import Sliding
 from gradkiln.kernels.cpu.tile import TileShape
-from gradkiln.loops.index import ceil_div
+from gradkiln.loops.index import Index, ceil_div, lane
 
 # Cycles to move one cache line.
 STAGE = 8  # from shared cache or memory into scratch
@@ -22,6 +22,7 @@ PARTIAL = 16  # a partial result, out to memory and in again
 TASK = 1000  # cycles to hand out a task and warm it up
 _LINE = 64
 _MOST_SPLITS = 64
+_FILLING_MARGIN = 1.2
 # Rounding error grows with the number of products that are added in one chain.
 LONGEST_CHAIN = 320
 
@@ -36,6 +37,21 @@ class Problem:
     columns: int
     dtype: DType
     processor: Processor
+    # Of the source's channels, so many make one step of the depth. See `with_filled_lanes`.
+    terms: int = 1
+
+    def with_filled_lanes(self) -> "Problem":
+        """Where few columns would leave lanes idle, each column gets a lane for each of several neighbouring terms."""
+        lanes = self.processor.lanes(self.dtype)
+
+        def cycles(p: Problem) -> float:
+            steps = p.taps * p.depth * ceil_div(p.columns, p.tile.columns) * p.tile.cycles(p.tile.rows) / p.tile.rows
+            return steps if p.terms == 1 else steps * _FILLING_MARGIN + p.tile.vectors * math.log2(p.terms)
+
+        # Without a window the source is read once, and that is what takes the time.
+        counts = [n for n in (2, 4, 8, 16) if n <= lanes and n * self.columns <= 4 * lanes and self.taps > 1]
+        others = [replace(self, depth=ceil_div(self.depth, n), columns=self.columns * n, terms=n) for n in counts]
+        return min([self, *others], key=cycles)
 
     @cached_property
     def taps(self) -> int:
@@ -78,10 +94,19 @@ class Blocking:
     panels: int = 1  # tiles across a task's columns
     splits: int = 1  # partial sums of a weight gradient
     shared_pack: bool = False  # the weights are packed once, by a kernel of their own
+    terms: int = 1  # channels of the source to a step of the depth
 
     @property
     def columns(self) -> int:
         return self.panels * self.tile.columns
+
+    @property
+    def channels(self) -> int:
+        return self.depth * self.terms
+
+    def channels_of(self, step: Index) -> Index:
+        """Those that a step of the depth multiplies, across the lanes."""
+        return step * self.terms + lane(self.tile.lanes) % self.terms
 
 
 # Estimated cycles, and the blocking that takes them.
@@ -114,19 +139,21 @@ def estimate_product(p: Problem, steady_weights: bool) -> Estimate:
         for panels in p.panel_counts():
             width = panels * tile.columns
             slidings = list(p.slidings(p.room(1 / 5) // (width * phases)))
-            for sliding in [s for s in slidings if s.staged_positions * depth <= p.room(1 / 4)] or slidings[:1]:
+            for sliding in [s for s in slidings if s.staged_positions * depth * p.terms <= p.room(1 / 4)] or slidings[
+                :1
+            ]:
                 weight_lines = p.lines(p.taps * p.depth * width)
                 cycles = (
                     tile.cycles(sliding.boxes.volume) * panels * p.taps * p.depth
-                    + p.lines(sliding.staged_positions * p.depth) * STAGE
+                    + p.lines(sliding.staged_positions * p.depth * p.terms) * STAGE
                     + p.lines(sliding.results.volume * width) * ceil_div(p.depth, depth) * _RELOAD
                 )
                 column_tasks = p.groups * ceil_div(p.columns, width)
                 tasks = column_tasks * sliding.boxes.count
                 packing = 0 if steady_weights else column_tasks * weight_lines * 2 * STAGE + 4 * TASK
-                shared = Blocking(sliding, tile, depth, panels, shared_pack=True)
-                yield elapsed(tasks, cycles + weight_lines * FETCH) + packing, shared
-                yield elapsed(tasks, cycles + weight_lines * STAGE), Blocking(sliding, tile, depth, panels)
+                blocking = partial(Blocking, sliding, tile, depth, panels, terms=p.terms)
+                yield elapsed(tasks, cycles + weight_lines * FETCH) + packing, blocking(shared_pack=True)
+                yield elapsed(tasks, cycles + weight_lines * STAGE), blocking()
 
     return _cheapest(candidates())
 
@@ -148,19 +175,19 @@ def estimate_outer_sum(p: Problem) -> Estimate:
             for depth in sorted({even_length(p.depth, n, tile.lanes if n >= tile.lanes else 1) for n in limits}):
                 sums = p.lines(p.taps * depth * width)
                 blocks = p.groups * ceil_div(p.depth, depth) * ceil_div(p.columns, width)
-                fitting = [
-                    s for s in p.slidings(256) if s.staged_positions * depth + s.boxes.volume * width <= p.room(1 / 4)
-                ]
+                channels, room = depth * p.terms, p.room(1 / 4)
+                fitting = [s for s in p.slidings(256) if s.staged_positions * channels + s.boxes.volume * width <= room]
                 for sliding in fitting[-8:] or p.slidings(1):
                     points = sliding.boxes.volume
                     each_box = (
                         tile.cycles(p.taps * depth) * panels * points
-                        + p.lines(sliding.staged_positions * depth + points * width) * STAGE
+                        + p.lines(sliding.staged_positions * channels + points * width) * STAGE
                         + sums * 2 * _RELOAD
                     )
                     for splits in split_counts(sliding.boxes.count):
                         cycles = each_box * ceil_div(sliding.boxes.count, splits) + (splits > 1) * sums * PARTIAL
-                        yield elapsed(blocks * splits, cycles), Blocking(sliding, tile, depth, panels, splits)
+                        blocking = Blocking(sliding, tile, depth, panels, splits, terms=p.terms)
+                        yield elapsed(blocks * splits, cycles), blocking
 
     return _cheapest(candidates())
 

@@ -14,11 +14,12 @@ from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position
 from gradkiln.loops.values import Value, fold_lanes, index_value, literal, spread, widen
+from gradkiln.ops.reduction import Reduce
 
 # A task of fewer elements would spend much of its time being handed out.
 _SMALLEST_TASK = 8192
-# With more arrays than this to read and write, fewer elements will do.
-_USUAL_ARRAYS = 4
+# With more accesses than this for each element, fewer elements will do.
+_USUAL_ACCESSES = 4
 _MOST_TASKS = 128
 # Longer rows are summed in parts, for accuracy in float32 and so that a single row can use several cores.
 _LONGEST_WHOLE_ROW = 32768
@@ -57,8 +58,9 @@ class Nest:
             return [math.prod(fusion.shape[axis] for axis in run) for run in runs]
 
         (width,) = sizes([inner])
-        arrays = len(fusion.reads) + len(fusion.outputs)
-        task = max(_SMALLEST_TASK * _USUAL_ARRAYS // max(arrays, _USUAL_ARRAYS), math.prod(fusion.shape) // _MOST_TASKS)
+        windows = [x.op.reads(x, 0) for x in fusion.members if x.inputs and not isinstance(x.op, Reduce)]
+        accesses = max(len(fusion.reads) + len(fusion.outputs), *map(int, windows), _USUAL_ACCESSES)
+        task = max(_SMALLEST_TASK * _USUAL_ACCESSES // accesses, math.prod(fusion.shape) // _MOST_TASKS, 1)
         if reduces_columns:
             span, fewest_rows = _LONGEST_WHOLE_ROW, 1
         else:

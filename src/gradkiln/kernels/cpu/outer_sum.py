@@ -45,7 +45,8 @@ class SplitSum(Blocked):
 class OuterSum(SplitSum):
     """`result[split, g, tap, c, n] = sum over the split's p of source[g, p + tap, c] * upstream[g, p, n]`
 
-    A third operand counts the points at which the others are not zero.
+    A third operand counts the points at which the others are not zero. With several terms to a step, c counts steps,
+    and column n takes the source's channel `c * terms + n % terms`.
     """
 
     def reads(self, node: Node, operand: int) -> float:
@@ -62,7 +63,7 @@ class OuterSum(SplitSum):
 
         (taps,) = sliding.taps_by_phase()
         points, row_count = sliding.boxes.volume, len(taps) * plan.depth
-        staged = Staged.like(k, sliding, plan.depth, source)
+        staged = Staged.like(k, sliding, plan.channels, source, plan.terms)
         panels = k.scratch(node.dtype, points * plan.columns)
         results = self.zeros(k, node, row_count * plan.columns)
         tap_offsets = [staged.offset_of_tap(tap) for tap in taps]
@@ -76,7 +77,7 @@ class OuterSum(SplitSum):
 
         counts = [body.value(count, ()).as_index(0, source.shape[1]) for count in ragged]
         for corner in self.first_corners(k, split, *counts) if counts else self.corners(k, split):
-            for first, count in k.block(depth_block, depth, plan.depth):
+            for first, count in k.block(depth_block, source.shape[-1], plan.channels):
                 staged.fill(lambda at: body.value(source, (group, *at)), corner, first, count, tile.lanes)
             for first, width in k.block(column_block, columns, plan.columns):
                 for within in k.grid(sliding.boxes.lengths):
@@ -91,7 +92,8 @@ class OuterSum(SplitSum):
                 for rows in tile.row_groups(k, row_count):
                     sums = Tile(k, tile, results, [row * plan.columns + panel * tile.columns for row in rows])
                     starts = [
-                        k.look_up(tap_offsets, row // plan.depth) + row % plan.depth * staged.channel_stride
+                        k.look_up(tap_offsets, row // plan.depth)
+                        + plan.channels_of(row % plan.depth) * staged.channel_stride
                         for row in rows
                     ]
                     for point in tile.steps(k, Index(points), points):

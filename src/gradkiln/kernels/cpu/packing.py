@@ -1,34 +1,20 @@
 """Packing the right operand of a product into panels: for each tap and step, one tile's width of columns."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
 from gradkiln.kernels.cpu.boxes import even_length
 from gradkiln.kernels.cpu.tile import TileShape
+from gradkiln.kernels.cpu.turning import copy_turned
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, Position, ceil_div, ravel
-from gradkiln.loops.values import Value, index_value, shuffle, spread, transpose, widen
+from gradkiln.loops.values import Value, index_value
 
 _TASK_ELEMENTS = 16384
-
-
-def copy_turned(
-    k: Builder, rows: int, columns: int, lanes: int, read: Callable[[Index, Index], Value]
-) -> Iterator[tuple[Index, Index, Value]]:
-    """Reads a matrix in vectors along its rows, turns it in registers, and gives vectors down its columns."""
-    for row in k.vectors(rows, lanes):
-        for column in k.vectors(columns, lanes):
-            square = [widen(spread(read(row.first_lane + n, column), column.lanes), lanes, 0) for n in range(row.lanes)]
-            for n, value in enumerate(transpose(square + square[:1] * (lanes - row.lanes))[: column.lanes]):
-                yield (
-                    row,
-                    column.first_lane + n,
-                    value if row.lanes == lanes else shuffle(value, value, range(row.lanes)),
-                )
 
 
 def pack_panel(

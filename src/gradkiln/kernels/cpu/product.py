@@ -15,9 +15,9 @@ from gradkiln.kernels.cpu.staging import Staged
 from gradkiln.kernels.cpu.tile import Tile
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div, ravel, unravel
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
-from gradkiln.loops.values import Value, index_value
+from gradkiln.loops.values import Value, index_value, shuffle
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,9 @@ class Blocked(Routine):
     """A routine whose tasks each compute one block of the result in scratch, then run the epilogue over it."""
 
     blocking: Blocking
+
+    def result_at(self, k: Builder, results: Buffer, offset: Index) -> Value:
+        return k.load(results, offset)
 
     def finish(
         self,
@@ -45,7 +48,7 @@ class Blocked(Routine):
             def result(at: Position, origin: Position = (*corner, first)) -> Value:
                 # Along an axis of length 1, members pass 0 rather than the loop's variable.
                 within = [i - start if size > 1 else 0 for i, start, size in zip(at, origin, boxes.sizes, strict=True)]
-                return k.load(results, ravel(within, boxes.lengths))
+                return self.result_at(k, results, ravel(within, boxes.lengths))
 
             body.given[anchor] = result
             piece = Piece(partial(rows.points, k, corner), corner, first, width)
@@ -64,30 +67,49 @@ class SlidingResult(Blocked):
 
 @dataclass(frozen=True, kw_only=True)
 class Product(SlidingResult):
-    """`result[g, p, n] = sum over tap, c of source[g, p + tap, c] * weights[g, tap, c, n]`"""
+    """`result[g, p, n] = sum over tap, c of source[g, p + tap, c] * weights[g, tap, c, n]`
+
+    With several terms to a step, the weights are (g, tap, step, n * terms + term).
+    """
+
+    def result_at(self, k: Builder, results: Buffer, offset: Index) -> Value:
+        terms = self.blocking.terms
+        if terms == 1:
+            return k.load(results, offset)
+        sums = k.load(results, offset.first_lane * terms + lane(offset.lanes * terms))
+        while sums.lanes > offset.lanes:
+            sums = shuffle(sums, sums, range(0, sums.lanes, 2)) + shuffle(sums, sums, range(1, sums.lanes, 2))
+        return sums
 
     def wanted_chunks(self, k: Builder, node: Node, body: FusedBody, corner: Position) -> Index:
         """Of the depth, for the box at `corner`."""
-        return Index(ceil_div(node.inputs[0].shape[-1], self.blocking.depth))
+        return Index(ceil_div(node.inputs[0].shape[-1], self.blocking.channels))
 
     def reads(self, node: Node, operand: int) -> float:
         sliding, x = self.blocking.sliding, node.inputs[operand]
-        times = sliding.boxes.count if operand else sliding.rereads * ceil_div(node.shape[-1], self.blocking.columns)
+        times = (
+            sliding.boxes.count
+            if operand
+            else sliding.rereads * ceil_div(node.shape[-1] * self.blocking.terms, self.blocking.columns)
+        )
         return times * x.size / node.size
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         source, weights = node.inputs[:2]
         plan, sliding, tile = self.blocking, self.blocking.sliding, self.blocking.tile
-        groups, depth, columns = node.shape[: -len(sliding.axes) - 1], source.shape[-1], node.shape[-1]
+        groups = node.shape[: -len(sliding.axes) - 1]
+        depth, columns = source.shape[-1] // plan.terms, node.shape[-1] * plan.terms
         # Neighbouring tasks share the larger operand.
         if weights.size > source.size:
             *group, column_block, box = k.parallel(*groups, ceil_div(columns, plan.columns), sliding.boxes.count)
+        elif node.layout[0] != 0:  # the groups lie side by side, and two cores should not write to one cache line
+            box, *group, column_block = k.parallel(sliding.boxes.count, *groups, ceil_div(columns, plan.columns))
         else:
             *group, box, column_block = k.parallel(*groups, sliding.boxes.count, ceil_div(columns, plan.columns))
         corner, first_panel = sliding.boxes.corner(box), column_block * plan.panels
         chunks = self.wanted_chunks(k, node, body, corner)
 
-        staged = Staged.like(k, sliding, plan.depth, source)
+        staged = Staged.like(k, sliding, plan.channels, source, plan.terms)
         results = k.scratch(node.dtype, sliding.results.volume * plan.columns)
         panel_shape = (math.prod(sliding.kernel), plan.depth, tile.columns)
         own_panel = None if plan.shared_pack else k.scratch(node.dtype, math.prod(panel_shape))
@@ -107,7 +129,7 @@ class Product(SlidingResult):
 
         for chunk in k.serial(0, chunks):
             step_count = (depth - chunk * plan.depth).at_most(plan.depth)
-            for first, count in k.block(chunk, depth, plan.depth):
+            for first, count in k.block(chunk, source.shape[-1], plan.channels):
                 staged.fill(lambda at: body.value(source, (*group, *at)), corner, first, count, tile.lanes)
             for panel in k.serial(first_panel, (first_panel + plan.panels).at_most(ceil_div(columns, tile.columns))):
                 if own_panel is not None:
@@ -123,13 +145,15 @@ class Product(SlidingResult):
                         for entry in k.serial(k.look_up(first_taps[:-1], phase), k.look_up(first_taps[1:], phase)):
                             shift, tap = k.look_up(tap_offsets, entry), k.look_up(tap_numbers, entry)
                             for step in tile.steps(k, step_count, math.gcd(depth, plan.depth)):
-                                offsets = [start + shift + step * staged.channel_stride for start in starts]
+                                offsets = [
+                                    start + shift + plan.channels_of(step) * staged.channel_stride for start in starts
+                                ]
                                 sums.add_outer_product(staged.buffer, offsets, partial(weight, panel, tap, chunk, step))
                         with k.when(index_value(chunk) > 0):
                             sums.add_earlier_sums()
                         sums.store()
 
-        boxes = Boxes(node.shape, (*(1 for _ in groups), *sliding.results.lengths, plan.columns))
+        boxes = Boxes(node.shape, (*(1 for _ in groups), *sliding.results.lengths, plan.columns // plan.terms))
         self.finish(k, body, results, boxes, (*group, *sliding.result_corner(corner)), column_block, slot=box)
 
 

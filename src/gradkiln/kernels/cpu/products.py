@@ -21,7 +21,7 @@ from gradkiln.kernels.products import (
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.ragged import RaggedMatmul
-from gradkiln.ops.views import reshape, swap_axes
+from gradkiln.ops.views import embed, expand, reshape, swap_axes, take_range
 
 
 def product(
@@ -35,7 +35,12 @@ def product(
 ) -> Node:
     """(*groups, *axes, depth) with (*groups, *kernel, depth, columns)."""
     groups, (depth, columns) = source.shape[: -len(axes) - 1], weights.shape[-2:]
-    _, blocking = estimate_product(Problem(math.prod(groups), axes, depth, columns, node.dtype, processor), steady)
+    problem = Problem(math.prod(groups), axes, depth, columns, node.dtype, processor).with_filled_lanes()
+    _, blocking = estimate_product(problem, steady)
+    if problem.terms > 1:
+        source, weights = (_padded(x, axis, problem.depth * problem.terms) for x, axis in ((source, -1), (weights, -2)))
+        by_step = reshape(weights, (*weights.shape[:-2], problem.depth, problem.terms, columns))
+        weights = reshape(swap_axes(by_step), (*weights.shape[:-2], problem.depth, problem.columns))
     counts, count = node.op.counts if isinstance(node.op, RaggedMatmul) else None, ragged_count(node)
     if blocking.shared_pack:
         # Whole chunks of terms are multiplied, so the zeros that fill the last one are packed too.
@@ -49,10 +54,29 @@ def product(
 def outer_sum(processor: Processor, node: Node, source: Node, upstream: Node, axes: tuple[Axis, ...]) -> Node:
     """(groups, *kernel, depth, columns), laid out with the groups beside the columns, as weights are."""
     groups, depth, columns = source.shape[0], source.shape[-1], upstream.shape[-1]
-    _, blocking = estimate_outer_sum(Problem(groups, axes, depth, columns, node.dtype, processor))
-    shape = (blocking.splits, groups, *(axis.kernel for axis in axes), depth, columns)
+    problem = Problem(groups, axes, depth, columns, node.dtype, processor).with_filled_lanes()
+    (_, blocking), terms = estimate_outer_sum(problem), problem.terms
+    if terms > 1:
+        source, upstream = _padded(source, -1, problem.depth * terms), _repeat_last(upstream, terms)
+    outer = (groups, *(axis.kernel for axis in axes))
+    shape = (blocking.splits, *outer, problem.depth, problem.columns)
     routine = OuterSum(blocking=blocking, layout=splits_then_groups_inside(len(shape)), **describing(node))
-    return add_splits(Node(routine, [source, upstream, *ragged_count(node)], shape, node.dtype))
+    sums = add_splits(Node(routine, [source, upstream, *ragged_count(node)], shape, node.dtype))
+    if terms == 1:
+        return sums
+    by_channel = reshape(swap_axes(reshape(sums, (*outer, problem.depth, columns, terms))), (*outer, -1, columns))
+    return take_range(by_channel, len(outer), range(depth))
+
+
+def _padded(x: Node, axis: int, size: int) -> Node:
+    shape = list(x.shape)
+    shape[axis] = size
+    return embed(x, tuple(shape), [0] * len(shape), [1] * len(shape))
+
+
+def _repeat_last(x: Node, times: int) -> Node:
+    """Each element of the last axis so many times in a row."""
+    return reshape(expand(reshape(x, (*x.shape, 1)), (*x.shape, times)), (*x.shape[:-1], -1))
 
 
 def split_matmul(processor: Processor, node: Node, steady: Container[Node]) -> Node:

@@ -13,9 +13,10 @@ from gradkiln.kernels.cpu.attention import StreamedAttention
 from gradkiln.kernels.cpu.lines import MergeSort, OrderedScatter, RunningSum
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.tile import TileShape
+from gradkiln.kernels.cpu.turning import emit_turning_copy
 from gradkiln.kernels.cpu.winograd_transforms import SCHEMES
 from gradkiln.kernels.fusion import FusedBody, Fusion
-from gradkiln.kernels.products import Products, describing, direct_convolution, is_depthwise, tiled_matmul
+from gradkiln.kernels.products import Products, describing, tiled_matmul
 from gradkiln.kernels.sampling import sampled_product
 from gradkiln.loops.builder import Builder
 from gradkiln.ops.attention import AttentionPass
@@ -46,8 +47,8 @@ class CpuSchedules:
         forms = Products(partial(products.product, processor), partial(products.outer_sum, processor))
         self._tiled = Algorithm("tiled", partial(tiled_matmul, forms))
         self._split = algorithm("split", products.split_matmul, products.can_split, _BY_SHAPE | _BY_BATCH)
-        self._depthwise = algorithm("depthwise", convolutions.depthwise, is_depthwise, _BY_SHAPE)
-        self._direct = Algorithm("direct", partial(direct_convolution, forms))
+        self._depthwise = algorithm("depthwise", convolutions.depthwise, convolutions.suits_depthwise, _BY_SHAPE)
+        self._direct = Algorithm("direct", partial(convolutions.direct, processor, forms))
         self._winograds = {
             scheme: algorithm(
                 f"winograd{scheme.outputs}",
@@ -80,7 +81,7 @@ class CpuSchedules:
         return next((found for kind, found in self._fixed_sets.items() if isinstance(node.op, kind)), ())
 
     def _dense_convolutions(self, node: Node) -> list[Algorithm]:
-        if not convolutions.suits_winograd(node) or is_depthwise(node):
+        if not convolutions.suits_winograd(node) or convolutions.suits_depthwise(node):
             return [self._direct, *self._winograds.values()]
         cycles = {self._direct: convolutions.direct_cycles(self._processor, node) / _WINOGRAD_MARGIN}
         for scheme, algorithm in self._winograds.items():
@@ -95,7 +96,9 @@ class CpuSchedules:
 
     def emit(self, k: Builder, body: FusedBody) -> None:
         anchor = body.fusion.anchor
-        if anchor is None:
+        if body.fusion.turned_from is not None:
+            emit_turning_copy(k, body, self._processor)
+        elif anchor is None:
             loop_nest.emit_loop_nest(k, body, self._processor)
         else:
             assert isinstance(anchor.op, Routine)

@@ -121,8 +121,10 @@ class Staged:
         self.buffer = k.scratch(dtype, math.prod(self._extents))
 
     @staticmethod
-    def like(k: Builder, sliding: Sliding, channels: int, source: Node) -> Staged:
-        """Laid out as `source` (..., *axes, channels) is, so that filling it takes contiguous loads."""
+    def like(k: Builder, sliding: Sliding, channels: int, source: Node, terms: int = 1) -> Staged:
+        """Laid out as `source` (..., *axes, channels) is, unless several `terms` are to be loaded at once."""
+        if terms > 1:
+            return Staged(k, sliding, channels, source.dtype)
         extents = [*(span.extent for span in sliding.spans), channels]
         skipped = len(source.shape) - len(extents)
         order = [axis - skipped for axis in source.layout if axis >= skipped]

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._dtypes import Array, float64, int64, is_float, lowest
+from gradkiln._dtypes import Array, boolean, float64, int64, is_float, lowest
 from gradkiln.graph.node import Node
 from gradkiln.onnx.exporting.aligning import Aligned
-from gradkiln.onnx.exporting.numbers import Number, each, product, varies
+from gradkiln.onnx.exporting.numbers import Number, Unwritable, each, product, varies
 from gradkiln.onnx.exporting.rules.table import Written, reshaped, rule, shape_of, shaped
 from gradkiln.onnx.exporting.rules.views import with_margins
 from gradkiln.onnx.exporting.steps import Value, converted, emit, literal, vector
 from gradkiln.ops import elementwise as ew, window
 from gradkiln.ops.constants import Constant, Fill
-from gradkiln.ops.pooling import MaxPool, SumPool
+from gradkiln.ops.pooling import MaxPool, OverlapSums, SumPool
 from gradkiln.ops.views import Expand, Reshape
 from gradkiln.ops.window import Window, span_of
 
@@ -131,6 +131,19 @@ def _winners(node: Aligned, x: Value) -> Value:
 def _sum_pool(written: Written, node: Aligned) -> Value:
     mean = _pooled("AveragePool", node, _padded_by_hand(node, written[node.inputs[0]], 0))
     return emit("Mul", mean, literal(math.prod(geometry(node)["kernel_shape"]), node.dtype))
+
+
+@rule(OverlapSums)
+def _overlap_sums(written: Written, node: Aligned) -> Value:
+    axis, (x,) = node.fixed(lambda op: op.axis, "axis"), node.inputs
+    if varies(x.shape[axis]) or varies(node.shape[axis]):
+        raise Unwritable("the windows of adaptive pooling depend on the sizes", by_size=True)
+    members, lengths = node.op.cells(node.nodes[0])
+    belongs = np.arange(members.shape[1]) < lengths[:, None]
+    belongs = belongs.reshape(members.shape + (1,) * (len(node.shape) - axis - 1))
+    picked = emit("Gather", written[x], literal(members), axis=axis)
+    terms = emit("Where", literal(belongs, boolean), picked, literal(0, node.dtype), dtype=node.dtype)
+    return emit("ReduceSum", terms, literal([axis + 1]), keepdims=0)
 
 
 def _counts(windows: Sequence[Window], with_padding: bool) -> Array:
