@@ -70,6 +70,47 @@ def transposed_convolution(seed):
     )
 
 
+def narrow_convolution(seed):
+    """Few channels to a group, on images that are large enough to be turned."""
+    rng = np.random.default_rng(seed)
+    groups = int(rng.choice([1, 2, 5, 32]))
+    inputs, outputs = _pair(rng, [1, 2, 3, 4, 7, 12, 24] + [45] * (groups < 5))
+    kernel, stride, dilation = _pair(rng, [1, 2, 3, 5]), _pair(rng, [1, 1, 2]), _pair(rng, [1, 1, 2])
+    x, last = normal(3, inputs * groups, *rng.integers(11, 30, 2), seed=seed), bool(rng.integers(2))
+    return (
+        lambda api, x, w: api.F.conv2d(x.movedim(3, 1) if last else x, w, None, stride, 1, dilation, groups),
+        (np.moveaxis(x, 1, 3).copy() if last else x, normal(outputs * groups, inputs, *kernel, seed=seed)),
+    )
+
+
+def wide_pooling(seed):
+    """Long windows on row-major images, with ties."""
+    rng, axes = np.random.default_rng(seed), seed % 2 + 1
+    shape = (*_pair(rng, [1, 3, 9, 21]), *rng.integers(20, (700, 60)[axes - 1], axes))
+    x, size = normal(*shape, seed=seed).round(), int(rng.integers(5, 12))
+    name, *options = [
+        ("max", size, size - 1, 2),
+        ("avg", size),
+        ("adaptive_avg", size - 4),
+        ("adaptive_max", size - 4),
+    ][seed // 2 % 4]
+    return lambda api, x: getattr(api.F, f"{name}_pool{axes}d")(x, *options), (x,)
+
+
+def rearrangement(seed):
+    """Copies whose lanes lie a few elements apart, or along another axis."""
+    rng = np.random.default_rng(seed)
+    shape = [int(size) for size in rng.choice([1, 5, 16, 17, 40, 150], 3)] + [int(rng.integers(5, 40))]
+    order, step = [int(axis) for axis in rng.permutation(4)], int(rng.integers(2, 6))
+    function = [
+        lambda api, x: x.permute(order) + 1,
+        lambda api, x: (x * 2).permute(order).flatten(1),
+        lambda api, x: api.F.pad(x[..., 1::step], (2, 3)),
+        lambda api, x: api.F.pad(x.repeat_interleave(step, 3).flip(3), (1, 4)),
+    ][seed % 4]
+    return function, (normal(*shape, seed=seed, dtype=np.float64 if seed % 3 == 0 else np.float32),)
+
+
 def matmul(seed):
     rng = np.random.default_rng(seed)
     m, k, n = (int(size) for size in rng.choice([1, 2, 5, 16, 31, 64, 97, 300], 3))
@@ -145,6 +186,9 @@ FAMILIES = {
         convolution,
         convolution_1d_3d,
         transposed_convolution,
+        narrow_convolution,
+        wide_pooling,
+        rearrangement,
         matmul,
         pooling,
         pooling_1d_3d,

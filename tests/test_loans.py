@@ -39,6 +39,18 @@ def test_neither_arguments_nor_results_are_kept():
     assert [reference() for reference in kept] == [None, None]
 
 
+def test_the_memory_of_a_result_is_used_again_only_once_nothing_refers_to_it():
+    function = gk.compile(gk.neg)
+    corner = function(X).numpy()[:2, :2]
+    address = corner.ctypes.data
+    assert all(function(X + n).numpy().ctypes.data != address for n in range(3))
+    agree(corner, -X[:2, :2], 0)
+    held = function(X)
+    del corner
+    assert function(X).numpy().ctypes.data == address
+    agree(held, -X, 0)
+
+
 @pytest.mark.parametrize("alias", [lambda p: p.detach(), lambda p: p.detach().numpy()])
 def test_an_argument_in_the_memory_of_a_weight_keeps_its_old_value(alias):
     model = nn.ParameterList([nn.Parameter(gk.tensor(X))])

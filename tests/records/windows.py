@@ -5,6 +5,7 @@ import torch
 from oracle import OURS, Record, normal
 
 LINE, IMAGE, VOLUME = normal(2, 6, 19), normal(2, 6, 9, 10), normal(2, 6, 5, 6, 7)
+EXTREMES = np.where(LINE > 0.5, np.nan, np.where(LINE < 0, -np.inf, LINE)).astype(np.float32)
 INPUTS = {1: LINE, 2: IMAGE, 3: VOLUME}
 
 
@@ -118,6 +119,7 @@ RECORDS = {
     ),
     "adaptive max of ties, growing": Record(_call("adaptive_max_pool2d", (13, None)), IMAGE.round(), smooth=False),
     "adaptive max indices, even": Record(_call("adaptive_max_pool2d", (3, 5), True, part=1), IMAGE.round()),
+    "max indices of NaN and -inf": Record(_call("max_pool1d", 3, 2, 1, 1, False, True, part=1), EXTREMES),
     "l1": Record(_call("lp_pool1d", 1, 3), LINE),
     "l-infinity": Record(_call("lp_pool1d", np.inf, 3), LINE),
     "gram_matrix": Record(_gram, IMAGE),

@@ -11,6 +11,7 @@ from typing import Protocol
 from gradkiln._dtypes import Array
 from gradkiln.backends.gpu.backend import GpuBackend
 from gradkiln.backends.gpu.memory import Allocation
+from gradkiln.runtime.spares import Spares
 from gradkiln.runtime.storage import allocate
 
 
@@ -22,7 +23,7 @@ class Arena:
     """Grows to the largest program that has used it. `user` stands for the run whose values it still holds."""
 
     def __init__(self) -> None:
-        self.memory = allocate(0)
+        self.memory, self.spares = allocate(0), Spares()
         self._on_gpus: dict[GpuBackend, list[Allocation]] = {}
         self.lock = threading.RLock()
         # Held by callers, and never by a submitted run, so that its holder can wait for one.

@@ -105,7 +105,7 @@ class CpuRunner(Runner):
                 else:
                     view[...] = array
         if loans.outputs:
-            self._fresh = loans.fresh_outputs(self._poisoned)
+            self._fresh = loans.fresh_outputs(self._arena.spares, self._poisoned)
 
     def _derive(self) -> None:
         self._table.write_constants(self._derived)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradkiln._dtypes import Array, uint8
+from gradkiln._dtypes import Array
 from gradkiln.compiler.schedule import Schedule
 from gradkiln.graph.node import Node
-from gradkiln.loops.builder import CACHE_LINE
-from gradkiln.runtime.storage import view_of
+from gradkiln.runtime.spares import Spares
 from gradkiln.runtime.table import CommandTable
 
 # Copying less is quicker than finding out whether that is needed.
@@ -34,6 +33,7 @@ class Loans:
         for node in filter(is_worth, phase.outputs):
             owner = schedule.overwrites.get(node, node)
             self.outputs[node] = [owner, *sharers[owner]]
+        self._sizes = [node.nbytes for node in self.outputs]
         # What the present run uses.
         self.arrays: list[Array] = []
         self._written = np.zeros((2, 0), np.int64)
@@ -55,15 +55,13 @@ class Loans:
             home[...], start = value, home.ctypes.data
         self._table.point(node, start)
 
-    def fresh_outputs(self, poisoned: bool) -> dict[Node, Array]:
+    def fresh_outputs(self, spares: Spares, poisoned: bool) -> dict[Node, Array]:
         outputs = {}
-        for node, sharers in self.outputs.items():
-            memory = np.empty(node.nbytes + CACHE_LINE, uint8)
+        for (node, sharers), memory in zip(self.outputs.items(), spares.take(self._sizes), strict=True):
             if poisoned:
                 memory.fill(0xFF)
-            address = memory.ctypes.data
-            outputs[node] = view_of(memory, -address % CACHE_LINE, node.shape, node.dtype)
+            outputs[node], address = np.ndarray(node.shape, node.dtype, memory), memory.ctypes.data
             for sharer in sharers:
-                self._table.point(sharer, address + -address % CACHE_LINE)
+                self._table.point(sharer, address)
         self.arrays += outputs.values()
         return outputs

@@ -15,7 +15,7 @@ from gradkiln.kernels.cpu.tile import TileShape
 from gradkiln.loops.index import Index, ceil_div, lane
 
 # Cycles to move one cache line.
-STAGE = 8  # from shared cache or memory into scratch
+STAGE = 16  # from shared cache or memory into scratch
 FETCH = 5  # from shared cache into the inner kernel
 _RELOAD = 1  # a tile's sums, from scratch and back
 PARTIAL = 16  # a partial result, out to memory and in again
