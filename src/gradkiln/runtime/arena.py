@@ -5,6 +5,7 @@ import operator
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -13,6 +14,8 @@ from gradkiln.backends.gpu.backend import GpuBackend
 from gradkiln.backends.gpu.memory import Allocation
 from gradkiln.runtime.spares import Spares
 from gradkiln.runtime.storage import allocate
+
+_MOST_DERIVED = 4
 
 
 class Tenant(Protocol):
@@ -30,7 +33,14 @@ class Arena:
         self.calls = threading.RLock()
         self.user: object = None
         self._tenants = weakref.WeakSet[Tenant]()
+        self._for_derived: deque[Arena] = deque()
         _arenas.add(self)
+
+    def for_derived(self) -> "Arena":
+        """A place for one program's packed weights. Beyond a few, programs share one, and pack again as they alternate."""
+        places = self._for_derived
+        places.append(Arena() if len(places) < _MOST_DERIVED else places.popleft())
+        return places[-1]
 
     def reserve(self, nbytes: int, tenant: Tenant) -> Array:
         if nbytes > self.memory.size:

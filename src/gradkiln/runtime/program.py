@@ -43,7 +43,7 @@ class Program:
         derived: Arena | None = None,
     ) -> None:
         self._device, self._backend = device, device._backend
-        self._arena, self._derived_arena = arena, derived or Arena()
+        self._arena, self._derived_arena = arena, derived
         self._schedule = schedule = compile_graph(graph, self._backend, chooser)
         self._inputs, self._states = list(inputs), dict(states)
         self._scratch_bytes = scratch_bytes(schedule, self._backend) if isinstance(self._backend, CpuBackend) else 0
@@ -154,7 +154,7 @@ class Program:
                 f"this program needs {bill.total / 1e9:,.1f} GB, but {limit} only {room / 1e9:,.1f} GB.\n"
                 f"  memory: {bill}\nA smaller batch needs a smaller arena."
             )
-        rest = self._inputs, self._states, (self._arena, self._derived_arena)
+        rest = self._inputs, self._states, (self._arena, self._derived_arena or self._arena.for_derived())
         if isinstance(backend, CpuBackend):
             self._runner = CpuRunner(self._schedule, backend, *rest)
         else:
