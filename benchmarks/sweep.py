@@ -8,6 +8,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,15 @@ def passes_of(api: Any, case: Case, layer: Any) -> tuple[Callable[..., Any], Cal
     return forward, both
 
 
+def expected(case: Case, layer: Any, inputs: list[Any]) -> list[Any]:
+    """From row-major arrays: on a single channels-last image, PyTorch's instance norm has wrong gradients."""
+    passes = passes_of(torch, replace(case, channels_last=False), layer)[1]
+    if not case.channels_last:
+        return passes(*inputs)
+    result, gradient, *others = passes(*(x.movedim(-1, 1).contiguous() for x in inputs))
+    return [result.movedim(1, -1), gradient.movedim(1, -1), *others]
+
+
 def measure(case: Case, profile: bool) -> tuple[float, float, float]:
     """Our seconds, PyTorch's over ours, and the largest difference of the results."""
     torch.manual_seed(0)
@@ -60,7 +70,7 @@ def measure(case: Case, profile: bool) -> tuple[float, float, float]:
     inputs.insert(0, torch.randn(forward(*inputs).shape))
     arrays, our_passes = [x.numpy().copy() for x in inputs], gk.compile(passes_of(gk, case, ours)[1])
 
-    pairs = zip(our_passes(*arrays), (x.detach().numpy() for x in their_passes(*inputs)), strict=True)
+    pairs = zip(our_passes(*arrays), (x.detach().numpy() for x in expected(case, theirs, inputs)), strict=True)
     error = max(np.abs(a.numpy() - b).max() / max(np.abs(b).max(), 1) for a, b in pairs)
     mine, peer = in_turn([lambda: our_passes(*arrays), lambda: their_passes(*inputs)], ROUNDS, SECONDS, PAUSE)
     if profile:

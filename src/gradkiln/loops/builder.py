@@ -232,9 +232,12 @@ class Builder:
             for point in itertools.product(*map(range, extents)):
                 carried = step(tuple(map(Index, point)), carried)
             return carried
-        registers = [self.register(value) for value in initial]
-        for position in self.grid(extents):
-            carried = step(position, [self.read(register) for register in registers])
+        registers, looped = [self.register(value) for value in initial], len(extents)
+        looped -= unroll and extents[-1] <= _LARGEST_UNROLLED_FOLD // 2
+        for outer in self.grid(extents[:looped]):
+            carried = [self.read(register) for register in registers]
+            for inner in itertools.product(*map(range, extents[looped:])):
+                carried = step((*outer, *map(Index, inner)), carried)
             for register, value in zip(registers, carried, strict=True):
                 self.assign(register, value)
         return [self.read(register) for register in registers]

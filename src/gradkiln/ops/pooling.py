@@ -1,13 +1,14 @@
 """Pooling over the last axes of an array."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from gradkiln._dtypes import Array, int32, int64, is_float, lowest, uint8
-from gradkiln.graph.node import AlongAxis, Node, Operator, Order, Reader
+from gradkiln.graph.node import Node, Operator, Reader
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, Position, lanes_of, ravel
 from gradkiln.loops.values import Value, all_of, index_value, literal, minimum, select, within
@@ -15,13 +16,12 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import constant
 from gradkiln.ops.indexing import gather, take
 from gradkiln.ops.normalization import pth_root
-from gradkiln.ops.reduction import first_extreme, mean
-from gradkiln.ops.views import expand, reshape
+from gradkiln.ops.views import reshape
 from gradkiln.ops.window import Window, taps_inside
 
 
 @dataclass(frozen=True)
-class _Pool(Operator):
+class Pool(Operator):
     windows: tuple[Window, ...]
 
     stored = True
@@ -45,7 +45,7 @@ class _Pool(Operator):
 
 
 @dataclass(frozen=True)
-class SumPool(_Pool):
+class SumPool(Pool):
     def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
         y = np.zeros(node.shape, arrays[0].dtype)
         for _, outputs, inputs in taps_inside(self.windows):
@@ -63,7 +63,7 @@ class SumPool(_Pool):
 
 
 @dataclass(frozen=True)
-class MaxPool(_Pool):
+class MaxPool(Pool):
     """The largest value in each window or, with `winner`, the number of the first tap that holds it."""
 
     winner: bool = False
@@ -89,30 +89,43 @@ class MaxPool(_Pool):
         return self._node(node.inputs[0], node.dtype) if len(node.inputs) > 1 else None
 
     def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
-        x, none = node.inputs[0], math.prod(self.kernel)
+        x = node.inputs[0]
 
-        def step(tap: Position, carried: Sequence[Value]) -> Sequence[Value]:
-            """Each of the four waits only for its own last value and the best one, so taps overlap."""
-            (best, winner, last_nan, first_inside), source = carried, self._source(at, tap)
-            value = k.padded(operands[0], source, x.shape, lowest(x.dtype))
+        def candidate(tap: Position) -> tuple[Value, Value]:
+            source = self._source(at, tap)
             inside = all_of([within(index, size) for index, size in zip(source, x.shape, strict=True)])
-            number = index_value(ravel(tap, self.kernel)).astype(int32)
-            return [
-                select(value > best, value, best),
-                select(value > best, number, winner),
-                select(value.is_nan(), number, last_nan),
-                minimum(first_inside, select(inside, number, none)),
-            ]
-
-        def search() -> tuple[Value, Value]:
-            start = [literal(lowest(x.dtype), x.dtype, lanes_of(at)), *[literal(none, int32, lanes_of(at))] * 3]
-            best, winner, last_nan, first_inside = k.fold(self.kernel, start, step)
-            winner = select(last_nan < none, last_nan, select(winner < none, winner, first_inside))
-            return select(last_nan < none, literal(math.nan, x.dtype), best) if is_float(x.dtype) else best, winner
+            return k.padded(operands[0], source, x.shape, lowest(x.dtype)), inside
 
         # Values and winners are usually made in one kernel, which then searches once.
+        search = partial(search_maximum, k, self.kernel, candidate, literal(0, x.dtype, lanes_of(at)))
         best, winner = k.remember((self.windows, x, at), search)
         return winner.astype(node.dtype) if self.winner else best
+
+
+def search_maximum(
+    k: Builder, kernel: Sequence[int], candidate: Callable[[Position], tuple[Value, Value]], like: Value
+) -> tuple[Value, Value]:
+    """The maximum, and the number of the first tap that holds it, or of the last that holds NaN.
+
+    `candidate` gives a tap's value, and whether it counts. One that does not has the lowest value.
+    """
+    none = math.prod(kernel)
+
+    def step(tap: Position, carried: Sequence[Value]) -> Sequence[Value]:
+        """Each of the four waits only for its own last value and the best one, so taps overlap."""
+        (best, winner, last_nan, first), (value, counts) = carried, candidate(tap)
+        number = index_value(ravel(tap, kernel)).astype(int32)
+        return [
+            select(value > best, value, best),
+            select(value > best, number, winner),
+            select(value.is_nan(), number, last_nan),
+            minimum(first, select(counts, number, none)),
+        ]
+
+    start = [literal(lowest(like.dtype), like.dtype, like.lanes), *[literal(none, int32, like.lanes)] * 3]
+    best, winner, last_nan, first = k.fold(kernel, start, step)
+    winner = select(last_nan < none, last_nan, select(winner < none, winner, first))
+    return select(last_nan < none, literal(math.nan, like.dtype), best) if is_float(like.dtype) else best, winner
 
 
 @dataclass(frozen=True)
@@ -160,62 +173,6 @@ class Unpool(Operator):
         return k.fold(self._candidates, [literal(0, node.dtype, lanes_of(at))], step)[0]
 
 
-@dataclass(frozen=True)
-class OverlapSums(AlongAxis):
-    """Along an axis, operand and result each cut one line into equal cells. A cell sums those that it overlaps."""
-
-    stored = True
-
-    def cells(self, node: Node) -> tuple[Array, Array]:
-        """The members of each, and their number."""
-        return _uneven_windows(node.inputs[0].shape[self.axis], node.shape[self.axis])
-
-    def reads(self, node: Node, operand: int) -> float:
-        return self.cells(node)[0].shape[1]
-
-    def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
-        members, lengths = self.cells(node)
-        cells = (arrays[0].take(cell[:length], self.axis) for cell, length in zip(members, lengths, strict=True))
-        return np.stack([cell.sum(self.axis) for cell in cells], self.axis)
-
-    def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
-        return [_overlap_sums(dy, self.axis, node.inputs[0].shape[self.axis])]
-
-    def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
-        old, new, cell = node.inputs[0].shape[self.axis], node.shape[self.axis], at[self.axis]
-
-        def step(number: Position, total: Sequence[Value]) -> Sequence[Value]:
-            member = cell * old // new + number[0]
-            value = operands[0]((*at[: self.axis], member.at_most(old - 1), *at[self.axis + 1 :]))
-            return [total[0] + select(index_value(member * new) < index_value((cell + 1) * old), value, 0)]
-
-        return k.fold([int(self.reads(node, 0))], [literal(0, node.dtype, lanes_of(at))], step)[0]
-
-
-def _overlap_sums(x: Node, axis: int, size: int) -> Node:
-    return Node(OverlapSums(axis), [x], (*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype)
-
-
-def pooling_layout(node: Node) -> Order | None:
-    """The layout in which pooling, or its gradient, has to read its operands. None where any will do."""
-    if isinstance(node.op, _Pool | Unpool):
-        rank, last = len(node.op.windows), node.op.windows[-1]
-        size, outputs, stride = last.size, last.outputs, last.stride
-    elif isinstance(node.op, OverlapSums) and node.op.axis == len(node.shape) - 1:
-        outputs, size = sorted((node.shape[-1], node.inputs[0].shape[-1]))
-        rank, stride = 1, size // outputs
-    else:
-        return None
-    leading = range(len(node.shape) - rank)
-    if ordered := next((x for x in node.inputs if x.innermost in leading and x.order), None):
-        return ordered.order
-    longest = max(leading, key=lambda axis: (min(node.shape[axis], 16), axis), default=None)
-    if longest is None or node.shape[longest] < 8 or size == 1 or (stride <= 4 and outputs > 4):
-        return None
-    # Neighbouring windows are few or far apart, so vectors run across the images instead.
-    return (*(axis for axis in range(len(node.shape)) if axis != longest), longest)
-
-
 def _window_over(window: Window, position: Index, candidate: Index) -> tuple[Index, Index, Value]:
     """One of the windows that may cover `position`: its number, the tap that does, and whether there is such a tap."""
     padded = position + window.before
@@ -231,7 +188,7 @@ def _winners(x: Node, windows: tuple[Window, ...]) -> Node:
     return search._node(x, search.tap_type)
 
 
-def _flat(sizes: Sequence[int], positions: Sequence[Array]) -> Array:
+def flat_positions(sizes: Sequence[int], positions: Sequence[Array]) -> Array:
     """Each combination of one position from each axis, as its row-major number."""
     flat = np.zeros((), int64)
     for size, along in zip(sizes, positions, strict=True):
@@ -242,22 +199,37 @@ def _flat(sizes: Sequence[int], positions: Sequence[Array]) -> Array:
 def _positions_of(winners: Node, windows: tuple[Window, ...]) -> Node:
     """Each winner's row-major position among the pooled axes; -1 for a window that holds only padding."""
     sizes = [w.size for w in windows]
-    corners = _flat(sizes, [w.positions()[:, 0] for w in windows])
-    offsets = _flat(sizes, [np.arange(w.kernel) * w.dilation for w in windows]).ravel()
+    corners = flat_positions(sizes, [w.positions()[:, 0] for w in windows])
+    offsets = flat_positions(sizes, [np.arange(w.kernel) * w.dilation for w in windows]).ravel()
     taps = ew.cast(winners, int64)
     return ew.where(ew.equal(taps, offsets.size), -1, ew.add(take(constant(offsets), taps, 0), constant(corners)))
 
 
-def _merged(x: Node, axes: int) -> Node:
+def merged_last(x: Node, axes: int) -> Node:
     return reshape(x, (*x.shape[:-axes], math.prod(x.shape[-axes:])))
 
 
 def _pick(x: Node, positions: Node, axes: int) -> Node:
     """The elements at row-major positions among the last `axes` axes."""
-    return reshape(gather(_merged(x, axes), _merged(positions, axes), len(x.shape) - axes), positions.shape)
+    return reshape(gather(merged_last(x, axes), merged_last(positions, axes), len(x.shape) - axes), positions.shape)
+
+
+def _is_worth_separating(windows: Sequence[Window]) -> bool:
+    """Whether an axis at a time, from the last, takes fewer reads for each output. A pass costs a few more."""
+    reads = 0
+    for window in reversed(windows):
+        reads = reads * window.stride + (window.kernel + 3 if window.kernel > 1 else 0)
+    return reads * 1.2 < math.prod(window.kernel for window in windows)
 
 
 def max_pool(x: Node, windows: tuple[Window, ...]) -> Node:
+    if _is_worth_separating(windows):
+        # In this order, ties still go to the first in row-major order.
+        for axis in reversed(range(len(windows))):
+            plain = [Window(size, 1, 1, 1, 0, size) for size in x.shape[-len(windows) :]]
+            if windows[axis] != plain[axis]:
+                x = max_pool(x, (*plain[:axis], windows[axis], *plain[axis + 1 :]))
+        return x
     # The winners ride along until the gradient is taken, so that they count as part of the forward pass.
     winners = _winners(x, windows)
     return Node(MaxPool(windows), [x, winners], winners.shape, x.dtype)
@@ -290,52 +262,3 @@ def power_pool(x: Node, windows: tuple[Window, ...], p: float) -> Node:
     if all(w.positions()[-1, -1] < w.size + w.after for w in windows):
         return pth_root(SumPool(windows)._node(powers, x.dtype), p)
     return pth_root(ew.mul(average_pool(powers, windows, True, None), math.prod(w.kernel for w in windows)), p)
-
-
-def _even_windows(x: Node, sizes: Sequence[int]) -> tuple[Window, ...] | None:
-    """The windows that give these output sizes, if along each axis they are equally long and equally far apart."""
-    windows = []
-    for old, new in zip(x.shape[-len(sizes) :], sizes, strict=True):
-        members, lengths = _uneven_windows(old, new)
-        stride, *others = set(np.diff(members[:, 0]).tolist()) or {old}
-        if others or stride == 0 or np.ptp(lengths):
-            return None
-        windows.append(Window(old, int(lengths[0]), stride, 1, 0, new))
-    return tuple(windows)
-
-
-def _uneven_windows(old: int, new: int) -> tuple[Array, Array]:
-    """The positions in each of `new` windows, with the last repeated to fill short ones; and their lengths."""
-    starts, stops = np.arange(new) * old // new, -(np.arange(1, new + 1) * -old // new)
-    members = np.minimum(starts[:, None] + np.arange((stops - starts).max()), stops[:, None] - 1)
-    return members.astype(int64), stops - starts
-
-
-def adaptive_max_pool_positions(x: Node, sizes: Sequence[int]) -> Node:
-    if windows := _even_windows(x, sizes):
-        return max_pool_positions(x, windows)
-    axes, olds = len(sizes), x.shape[-len(sizes) :]
-    table = _flat(olds, [_uneven_windows(old, new)[0] for old, new in zip(olds, sizes, strict=True)])
-    members = constant(table.transpose(*range(0, 2 * axes, 2), *range(1, 2 * axes, 2)).reshape(*sizes, -1))
-    candidates, last = take(_merged(x, axes), members, len(x.shape) - axes), len(x.shape)
-    positions = gather(expand(members, candidates.shape), first_extreme("max", candidates, last), last)
-    return reshape(positions, positions.shape[:-1])
-
-
-def adaptive_max_pool(x: Node, sizes: Sequence[int]) -> Node:
-    windows = _even_windows(x, sizes)
-    return max_pool(x, windows) if windows else _pick(x, adaptive_max_pool_positions(x, sizes), len(sizes))
-
-
-def adaptive_average_pool(x: Node, sizes: Sequence[int]) -> Node:
-    axes = range(len(x.shape) - len(sizes), len(x.shape))
-    if all(size == 1 for size in sizes):
-        return mean(x, axes)
-    if windows := _even_windows(x, sizes):
-        return average_pool(x, windows, True, None)
-    for axis, new in zip(axes, sizes, strict=True):
-        if new != x.shape[axis]:
-            _, lengths = _uneven_windows(x.shape[axis], new)
-            shape = (new,) + (1,) * (len(x.shape) - axis - 1)
-            x = ew.div(_overlap_sums(x, axis, new), constant(lengths.astype(x.dtype).reshape(shape)))
-    return x

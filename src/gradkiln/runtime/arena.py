@@ -37,7 +37,7 @@ class Arena:
         _arenas.add(self)
 
     def for_derived(self) -> "Arena":
-        """A place for one program's packed weights. Beyond a few, programs share one, and pack again as they alternate."""
+        """A place for one program's packed weights. Beyond a few, programs share one and pack anew in turn."""
         places = self._for_derived
         places.append(Arena() if len(places) < _MOST_DERIVED else places.popleft())
         return places[-1]

@@ -12,7 +12,7 @@ from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.domain import everywhere, identity_of, merged_axes, operator_of, passes_before, position_in
 from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane
 from gradkiln.loops.values import Value, fold_lanes, index_value, literal, spread, widen
 from gradkiln.ops.reduction import Reduce
 
@@ -124,16 +124,19 @@ class Piece:
 def sweep_columns(k: Builder, body: FusedBody, piece: Piece, lanes: int, slot: Index) -> None:
     """Compute every member over a piece. Reductions run down its columns, and end in the partial results `slot`."""
     reductions = body.fusion.reductions
-    totals = {reduction: k.scratch(reduction.dtype, piece.width) for reduction in reductions}
+    # Totals move as whole vectors, since a load would wait for the store of a narrower one to finish.
+    whole = ceil_div(piece.width, lanes) * lanes
+    totals = {reduction: k.scratch(reduction.dtype, whole) for reduction in reductions}
     for reduction, total in totals.items():
-        for column in k.vectors(piece.width, lanes):
+        for column in k.vectors(whole, lanes):
             k.store(total, column, literal(identity_of(reduction), reduction.dtype))
     for row in piece.rows():
         for column in k.vectors(piece.width, lanes):
-            at = piece.at(row, column)
+            at, home = piece.at(row, column), column.first_lane + lane(lanes)
             values = {member: body.member(member, at) for member in body.fusion.members if member not in totals}
             for reduction, total in totals.items():
-                k.store(total, column, operator_of(reduction).combine(k.load(total, column), body.term(reduction, at)))
+                term = widen(spread(body.term(reduction, at), column.lanes), lanes, identity_of(reduction))
+                k.store(total, home, operator_of(reduction).combine(k.load(total, home), term))
             body.store_members(values, at)
     for reduction, total in totals.items():
         for column in k.vectors(piece.width, lanes):

@@ -112,6 +112,7 @@ def instance_norm(
     return y
 
 
+@replaceable
 def group_norm(
     input: TensorLike,
     num_groups: int,
@@ -129,9 +130,10 @@ def group_norm(
         if groups < 1 or channels % groups:
             raise ShapeError(f"group_norm cannot split the {channels} channels of {x.shape} into {groups} groups.")
         w, b = _along_channels("group_norm", x, weight=w, bias=b)
-        # The sizes stay apart from the channels, so that a channels-last image need not move.
-        grouped = reshape(x, (batch, groups, channels // groups, *sizes))
-        return _affine(reshape(normalization.standardize(grouped, range(2, len(grouped.shape)), eps), x.shape), w, b)
+        if sizes:
+            return normalization.group_norm(x, groups, w, b, eps)
+        grouped = reshape(x, (batch, groups, channels // groups))
+        return _affine(reshape(normalization.standardize(grouped, [2], eps), x.shape), w, b)
 
     return apply(function, as_operand(input), eps, weight, bias, first_decides=True)
 

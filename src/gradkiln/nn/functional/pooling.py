@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.nn.functional.arguments import PerAxis, paddings, per_axis, with_batch
-from gradkiln.ops import pooling
+from gradkiln.ops import adaptive_pooling, pooling
 from gradkiln.ops.window import Window, slide, span_of
 from gradkiln.tensors.shapes import require_float
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
@@ -87,11 +87,15 @@ class Adaptive:
         return _pooled(name, self.axes, input, batched)
 
     def maximum(self, input: TensorLike, return_indices: bool) -> Any:
-        values = self._run("max", input, pooling.adaptive_max_pool)
-        return (values, self._run("max", input, pooling.adaptive_max_pool_positions)) if return_indices else values
+        values = self._run("max", input, adaptive_pooling.adaptive_max_pool)
+        return (
+            (values, self._run("max", input, adaptive_pooling.adaptive_max_pool_positions))
+            if return_indices
+            else values
+        )
 
     def average(self, input: TensorLike) -> Tensor:
-        return self._run("avg", input, pooling.adaptive_average_pool)
+        return self._run("avg", input, adaptive_pooling.adaptive_average_pool)
 
 
 def max_pool1d(

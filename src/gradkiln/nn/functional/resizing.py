@@ -7,7 +7,7 @@ from gradkiln._dtypes import Shape
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.nn.functional.arguments import PerAxis, per_axis
-from gradkiln.ops.pooling import adaptive_average_pool
+from gradkiln.ops.adaptive_pooling import adaptive_average_pool
 from gradkiln.ops.resizing import interpolated, nearest
 from gradkiln.ops.views import permute, reshape
 from gradkiln.ops.window import axis_names

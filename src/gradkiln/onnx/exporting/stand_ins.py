@@ -10,7 +10,7 @@ from gradkiln._dtypes import float32, int64
 from gradkiln.nn import functional as F
 from gradkiln.onnx.exporting.natives import native
 from gradkiln.onnx.exporting.recurrent import recurrent_scan
-from gradkiln.tensors.creation import full, ones
+from gradkiln.tensors.creation import full, ones, zeros
 from gradkiln.tensors.scan import scan
 from gradkiln.tensors.tensor import Tensor, as_tensor
 
@@ -34,6 +34,19 @@ def _layer_norm(
         return y
     scale = ones(shape) if weight is None else weight
     return _in_place_of(y, "LayerNormalization", input, scale, bias, axis=-len(shape), epsilon=float(eps))
+
+
+def _group_norm(
+    plain: Callable[..., Tensor], input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: Any = 1e-5
+) -> Tensor:
+    x, y = as_tensor(input), plain(input, num_groups, weight, bias, eps)
+    if isinstance(eps, Tensor) or y.dtype != float32 or not y.numel():
+        return y
+    grouped, along_channels = x.reshape(len(x), num_groups, -1), (-1,) + (1,) * (x.ndim - 2)
+    neutral = ones(num_groups), zeros(num_groups)
+    y = _in_place_of(grouped, "InstanceNormalization", grouped, *neutral, epsilon=float(eps)).reshape(x.shape)
+    y = y if weight is None else y * as_tensor(weight).reshape(along_channels)
+    return y if bias is None else y + as_tensor(bias).reshape(along_channels)
 
 
 def _pad(
@@ -74,6 +87,7 @@ def _interpolate(
 
 
 STAND_INS: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.group_norm: _group_norm,
     F.layer_norm: _layer_norm,
     F.pad: _pad,
     F.interpolate: _interpolate,

@@ -7,7 +7,7 @@ from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.onnx.operators.sliding import numbers, spatial_axes, windows_of, written_pads
 from gradkiln.onnx.registry import Call, operator
-from gradkiln.ops import elementwise as ew, pooling
+from gradkiln.ops import adaptive_pooling, elementwise as ew, pooling
 from gradkiln.ops.normalization import pth_root, vector_norm
 from gradkiln.ops.window import Window
 from gradkiln.tensors.creation import arange
@@ -76,7 +76,7 @@ def global_max_pool(call: Call, x: Tensor) -> Tensor:
     sizes = [1 for _ in _image_axes(call, x)]
     if 0 in x.shape[2:]:
         raise ShapeError(f"GlobalMaxPool needs at least one position in each channel, but got {x.shape}.")
-    return apply(lambda x: pooling.adaptive_max_pool(x, sizes), x)
+    return apply(lambda x: adaptive_pooling.adaptive_max_pool(x, sizes), x)
 
 
 @operator("GlobalLpPool")

@@ -16,8 +16,9 @@ from gradkiln.onnx.exporting.rules.table import Written, reshaped, rule, shape_o
 from gradkiln.onnx.exporting.rules.views import with_margins
 from gradkiln.onnx.exporting.steps import Value, converted, emit, literal, vector
 from gradkiln.ops import elementwise as ew, window
+from gradkiln.ops.adaptive_pooling import OverlapMax, OverlapSums
 from gradkiln.ops.constants import Constant, Fill
-from gradkiln.ops.pooling import MaxPool, OverlapSums, SumPool
+from gradkiln.ops.pooling import MaxPool, SumPool
 from gradkiln.ops.views import Expand, Reshape
 from gradkiln.ops.window import Window, span_of
 
@@ -133,15 +134,19 @@ def _sum_pool(written: Written, node: Aligned) -> Value:
     return emit("Mul", mean, literal(math.prod(geometry(node)["kernel_shape"]), node.dtype))
 
 
-@rule(OverlapSums)
-def _overlap_sums(written: Written, node: Aligned) -> Value:
-    axis, (x,) = node.fixed(lambda op: op.axis, "axis"), node.inputs
+@rule(OverlapMax, OverlapSums)
+def _overlap(written: Written, node: Aligned) -> Value | None:
+    axis, (x, *winners) = node.fixed(lambda op: op.axis, "axis"), node.inputs
     if varies(x.shape[axis]) or varies(node.shape[axis]):
         raise Unwritable("the windows of adaptive pooling depend on the sizes", by_size=True)
     members, lengths = node.op.cells(node.nodes[0])
+    picked = emit("Gather", written[x], literal(members), axis=axis)
+    if node.op.winner if node.is_a(OverlapMax) else winners:  # only gradients read these
+        return None
+    if node.is_a(OverlapMax):
+        return emit("ReduceMax", picked, literal([axis + 1]), keepdims=0)
     belongs = np.arange(members.shape[1]) < lengths[:, None]
     belongs = belongs.reshape(members.shape + (1,) * (len(node.shape) - axis - 1))
-    picked = emit("Gather", written[x], literal(members), axis=axis)
     terms = emit("Where", literal(belongs, boolean), picked, literal(0, node.dtype), dtype=node.dtype)
     return emit("ReduceSum", terms, literal([axis + 1]), keepdims=0)
 

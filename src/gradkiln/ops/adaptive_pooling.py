@@ -1,0 +1,165 @@
+"""Pooling to a given size. Where the windows are uneven, it takes an axis at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gradkiln._dtypes import Array, Shape, int32, int64, lowest
+from gradkiln.graph.node import AlongAxis, Node, Reader
+from gradkiln.loops.builder import Builder
+from gradkiln.loops.index import Index, Position, lanes_of
+from gradkiln.loops.values import Value, index_value, literal, select
+from gradkiln.ops import elementwise as ew
+from gradkiln.ops.constants import constant
+from gradkiln.ops.indexing import gather, take
+from gradkiln.ops.pooling import average_pool, flat_positions, max_pool, max_pool_positions, merged_last, search_maximum
+from gradkiln.ops.reduction import first_extreme, mean
+from gradkiln.ops.views import expand, reshape
+from gradkiln.ops.window import Window
+
+
+@dataclass(frozen=True)
+class Overlap(AlongAxis):
+    """Along an axis, operand and result each cut one line into equal cells. A cell reads those that it overlaps."""
+
+    stored = True
+
+    def cells(self, node: Node) -> tuple[Array, Array]:
+        """The members of each, and their number."""
+        return _uneven_windows(node.inputs[0].shape[self.axis], node.shape[self.axis])
+
+    def reads(self, node: Node, operand: int) -> float:
+        return self.cells(node)[0].shape[1]
+
+    def _member(self, node: Node, at: Position, number: Index) -> tuple[Position, Value]:
+        """Where it lies, and whether the cell has so many."""
+        old, new, cell = node.inputs[0].shape[self.axis], node.shape[self.axis], at[self.axis]
+        member = cell * old // new + number
+        exists = index_value(member * new) < index_value((cell + 1) * old)
+        return (*at[: self.axis], member.at_most(old - 1), *at[self.axis + 1 :]), exists
+
+
+@dataclass(frozen=True)
+class OverlapSums(Overlap):
+    """Given the winner of each member as a second operand, a cell sums only the members that it has won."""
+
+    def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
+        sums = []
+        for cell, (members, length) in enumerate(zip(*self.cells(node), strict=True)):
+            terms, *winners = (array.take(members[:length], self.axis) for array in arrays)
+            sums.append(np.where(winners[0] == cell if winners else True, terms, 0).sum(self.axis))
+        return np.stack(sums, self.axis)
+
+    def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
+        x, *winners = node.inputs
+        if winners:
+            return [gather(dy, ew.cast(winners[0], int64), self.axis), None]
+        return [_overlap_sums(dy, self.axis, x.shape[self.axis])]
+
+    def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
+        def step(number: Position, total: Sequence[Value]) -> Sequence[Value]:
+            member, counts = self._member(node, at, number[0])
+            if len(operands) > 1:
+                counts = counts & operands[1](member).equals(index_value(at[self.axis]).astype(int32))
+            return [total[0] + select(counts, operands[0](member), 0)]
+
+        return k.fold([int(self.reads(node, 0))], [literal(0, node.dtype, lanes_of(at))], step)[0]
+
+
+@dataclass(frozen=True)
+class OverlapMax(Overlap):
+    """The largest member or, with `winner`, its position. As in `MaxPool`, the winners ride along for the gradient."""
+
+    winner: bool = False
+
+    def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
+        members, x = self.cells(node)[0], np.moveaxis(arrays[0], self.axis, -1)
+        best, winner = x[..., members[:, 0]], members[:, 0]
+        for member in members.T:
+            better = (x[..., member] > best) | (x[..., member] != x[..., member])
+            best, winner = np.where(better, x[..., member], best), np.where(better, member, winner)
+        return np.moveaxis(winner if self.winner else best, -1, self.axis)
+
+    def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
+        x, winners = node.inputs
+        return [Node(OverlapSums(self.axis), [dy, winners], x.shape, dy.dtype), None]
+
+    def decompose(self, node: Node) -> Node | None:
+        return Node(self, node.inputs[:1], node.shape, node.dtype) if len(node.inputs) > 1 else None
+
+    def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
+        x = node.inputs[0]
+
+        def candidate(number: Position) -> tuple[Value, Value]:
+            member, exists = self._member(node, at, number[0])
+            return select(exists, operands[0](member), lowest(x.dtype)), exists
+
+        search = partial(search_maximum, k, [int(self.reads(node, 0))], candidate, literal(0, x.dtype, lanes_of(at)))
+        best, number = k.remember((self.axis, node.shape, x, at), search)
+        first = index_value(self._member(node, at, Index())[0][self.axis]).astype(int32)
+        return first + number if self.winner else best
+
+
+def _resized(x: Node, axis: int, size: int) -> Shape:
+    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+
+def _overlap_sums(x: Node, axis: int, size: int) -> Node:
+    return Node(OverlapSums(axis), [x], _resized(x, axis, size), x.dtype)
+
+
+def _even_windows(x: Node, sizes: Sequence[int]) -> tuple[Window, ...] | None:
+    """The windows that give these output sizes, if along each axis they are equally long and equally far apart."""
+    windows = []
+    for old, new in zip(x.shape[-len(sizes) :], sizes, strict=True):
+        members, lengths = _uneven_windows(old, new)
+        stride, *others = set(np.diff(members[:, 0]).tolist()) or {old}
+        if others or stride == 0 or np.ptp(lengths):
+            return None
+        windows.append(Window(old, int(lengths[0]), stride, 1, 0, new))
+    return tuple(windows)
+
+
+def _uneven_windows(old: int, new: int) -> tuple[Array, Array]:
+    """The positions in each of `new` windows, with the last repeated to fill short ones; and their lengths."""
+    starts, stops = np.arange(new) * old // new, -(np.arange(1, new + 1) * -old // new)
+    members = np.minimum(starts[:, None] + np.arange((stops - starts).max()), stops[:, None] - 1)
+    return members.astype(int64), stops - starts
+
+
+def adaptive_max_pool_positions(x: Node, sizes: Sequence[int]) -> Node:
+    if windows := _even_windows(x, sizes):
+        return max_pool_positions(x, windows)
+    axes, olds = len(sizes), x.shape[-len(sizes) :]
+    table = flat_positions(olds, [_uneven_windows(old, new)[0] for old, new in zip(olds, sizes, strict=True)])
+    members = constant(table.transpose(*range(0, 2 * axes, 2), *range(1, 2 * axes, 2)).reshape(*sizes, -1))
+    candidates, last = take(merged_last(x, axes), members, len(x.shape) - axes), len(x.shape)
+    positions = gather(expand(members, candidates.shape), first_extreme("max", candidates, last), last)
+    return reshape(positions, positions.shape[:-1])
+
+
+def adaptive_max_pool(x: Node, sizes: Sequence[int]) -> Node:
+    if windows := _even_windows(x, sizes):
+        return max_pool(x, windows)
+    # In this order, ties go to the first in row-major order.
+    for axis, new in reversed(list(enumerate(sizes, len(x.shape) - len(sizes)))):
+        if new != x.shape[axis]:
+            winners = Node(OverlapMax(axis, winner=True), [x], _resized(x, axis, new), int32)
+            x = Node(OverlapMax(axis), [x, winners], winners.shape, x.dtype)
+    return x
+
+
+def adaptive_average_pool(x: Node, sizes: Sequence[int]) -> Node:
+    axes = range(len(x.shape) - len(sizes), len(x.shape))
+    if all(size == 1 for size in sizes):
+        return mean(x, axes)
+    if windows := _even_windows(x, sizes):
+        return average_pool(x, windows, True, None)
+    for axis, new in zip(axes, sizes, strict=True):
+        if new != x.shape[axis]:
+            _, lengths = _uneven_windows(x.shape[axis], new)
+            shape = (new,) + (1,) * (len(x.shape) - axis - 1)
+            x = ew.div(_overlap_sums(x, axis, new), constant(lengths.astype(x.dtype).reshape(shape)))
+    return x
