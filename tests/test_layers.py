@@ -282,3 +282,12 @@ ERRORS = [
 def test_errors_speak_in_the_users_terms(call, message):
     with pytest.raises(gk.Error, match=message):
         call()
+
+
+def test_group_norm_of_a_large_constant_or_of_nothing():
+    norm = gk.nn.GroupNorm(2, 6)
+    assert not norm(np.full((2, 6, 9, 9), 1000.1)).numpy().any()
+    trainer = gk.Trainer(norm, lambda model, x: model(x).sum(), gk.optim.SGD(norm.parameters()))
+    trainer.forward(np.zeros((2, 6, 0)))
+    trainer.backward()
+    assert norm.weight.grad.tolist() == [0] * 6

@@ -12,7 +12,7 @@ from oracle import OURS, agree, cross_entropy, gpu, normal, same_bits, small_bat
 import gradkiln as gk
 from gradkiln import nn, optim
 from gradkiln.backends.cpu import loader
-from gradkiln.compiler import pipeline, stored
+from gradkiln.compiler import fingerprint, pipeline, stored
 from gradkiln.ops.elementwise import Elementwise
 
 
@@ -97,3 +97,9 @@ def test_code_lives_as_long_as_a_program_uses_it():
     gc.collect()
     assert library() is None
     agree(gk.compile(lambda x: x * 0.31415)(x), x * 0.31415)
+
+
+def test_nothing_is_stored_for_code_that_has_changed_since_it_was_loaded(monkeypatch):
+    assert fingerprint._compiler_digest.__wrapped__() is not None
+    monkeypatch.setattr(fingerprint, "LOADED_AT", 0)
+    assert fingerprint._compiler_digest.__wrapped__() is None

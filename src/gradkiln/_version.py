@@ -1,1 +1,4 @@
+import time
+
 VERSION = "0.1.0"
+LOADED_AT = time.time()

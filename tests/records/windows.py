@@ -120,6 +120,8 @@ RECORDS = {
     "adaptive max of ties, growing": Record(_call("adaptive_max_pool2d", (13, None)), IMAGE.round(), smooth=False),
     "adaptive max indices, even": Record(_call("adaptive_max_pool2d", (3, 5), True, part=1), IMAGE.round()),
     "max indices of NaN and -inf": Record(_call("max_pool1d", 3, 2, 1, 1, False, True, part=1), EXTREMES),
+    "max of single taps": Record(_call("max_pool2d", 1, 2), IMAGE),
+    "max of long windows, with ties": Record(_call("max_pool2d", 5, 1, 2), IMAGE.round(), smooth=False),
     "l1": Record(_call("lp_pool1d", 1, 3), LINE),
     "l-infinity": Record(_call("lp_pool1d", np.inf, 3), LINE),
     "gram_matrix": Record(_gram, IMAGE),

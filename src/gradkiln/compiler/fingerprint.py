@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gradkiln._version import VERSION
+from gradkiln._version import LOADED_AT, VERSION
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node
 from gradkiln.ops.elementwise import Elementwise
@@ -24,6 +24,8 @@ class _Unspellable(Exception):
 
 def fingerprint(graph: Graph, numbers: Mapping[Node, int], context: str) -> str | None:
     """`numbers` has every node of the graph. None if some operator cannot be told by its fields."""
+    if _compiler_digest() is None:
+        return None
     lines: list[Any] = [_compiler_digest(), context, graph.fused]
     ops: dict[int, str] = {}
     try:
@@ -43,10 +45,15 @@ def fingerprint(graph: Graph, numbers: Mapping[Node, int], context: str) -> str 
 
 
 @cache
-def _compiler_digest() -> str:
-    """Changes with the compiler's code, also between two releases."""
-    files = sorted(path for folder in _COMPILER for path in (Path(__file__).parent.parent / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join([VERSION.encode(), *map(Path.read_bytes, files)])).hexdigest()
+def _compiler_digest() -> str | None:
+    """Changes with the compiler's code, also between two releases. None if that may not be the code that runs."""
+    root = Path(__file__).parent.parent
+    files = sorted([*root.glob("_*.py"), *(path for folder in _COMPILER for path in (root / folder).rglob("*.py"))])
+    try:
+        digest = hashlib.sha256(b"".join([VERSION.encode(), *map(Path.read_bytes, files)])).hexdigest()
+        return None if any(path.stat().st_ctime > LOADED_AT for path in files) else digest
+    except OSError:
+        return None
 
 
 _name_of = cache(str)

@@ -64,7 +64,8 @@ def _turned_from(node: Node, access: _Access) -> int | None:
         for leaf, axes in access.reads.items()
         if axes is None or leaf.size >= node.size
     }
-    return old if alongs == {old} != {new} and min(node.shape[old], node.shape[new]) >= _SHORTEST_TURNED else None
+    is_long = min(node.shape[old], node.shape[new]) >= _SHORTEST_TURNED
+    return old if old != new and alongs == {old} and is_long else None
 
 
 def fuse(graph: Graph, stages: Mapping[Node, int], schedules: Schedules) -> dict[Fusion, int]:

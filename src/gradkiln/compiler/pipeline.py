@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -37,13 +38,27 @@ def ready_for_choice(graph: Graph) -> Graph:
 @contextmanager
 def _without_collecting() -> Iterator[None]:
     """The passes make many objects and few cycles, and each collection would walk the whole graph."""
+    global _paused
     was_enabled = gc.isenabled()
+    _paused |= was_enabled
     gc.disable()
     try:
         yield
     finally:
         if was_enabled:
-            gc.enable()
+            _collect_again()
+
+
+def _collect_again() -> None:
+    global _paused
+    if _paused:
+        gc.enable()
+    _paused = False
+
+
+_paused = False
+# The thread that was compiling does not exist in a forked child.
+os.register_at_fork(after_in_child=_collect_again)
 
 
 @_without_collecting()

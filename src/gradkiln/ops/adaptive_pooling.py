@@ -158,7 +158,9 @@ def adaptive_average_pool(x: Node, sizes: Sequence[int]) -> Node:
     if windows := _even_windows(x, sizes):
         return average_pool(x, windows, True, None)
     for axis, new in zip(axes, sizes, strict=True):
-        if new != x.shape[axis]:
+        if new == 1:
+            x = mean(x, [axis])
+        elif new != x.shape[axis]:
             _, lengths = _uneven_windows(x.shape[axis], new)
             shape = (new,) + (1,) * (len(x.shape) - axis - 1)
             x = ew.div(_overlap_sums(x, axis, new), constant(lengths.astype(x.dtype).reshape(shape)))

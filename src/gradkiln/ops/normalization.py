@@ -8,7 +8,7 @@ import numpy as np
 
 from gradkiln._dtypes import Array, float64
 from gradkiln.graph.node import AlongAxes, AlongAxis, Node
-from gradkiln.ops import elementwise as ew, reduction
+from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill
 from gradkiln.ops.reduction import count, kept_shape, reduce
 from gradkiln.ops.views import expand, reshape
@@ -112,14 +112,11 @@ def standardize(x: Node, axes: Sequence[int], eps: ew.Operand) -> Node:
 def group_norm(x: Node, groups: int, weight: Node | None, bias: Node | None, eps: ew.Operand) -> Node:
     """The moments of a group come from those of its channels, so no pass over `x` has to know of the groups."""
     mean, variance = moments(x, range(2, len(x.shape)))
-
-    def over_group(moment: Node) -> Node:
-        grouped = reshape(moment, (x.shape[0], groups, x.shape[1] // groups))
-        return reshape(expand(reduction.mean(grouped, [2]), grouped.shape), moment.shape)
-
-    centre = over_group(mean)
-    apart = ew.sub(mean, centre)
-    scale = ew.cast(ew.rsqrt(ew.add(over_group(ew.add(variance, ew.mul(apart, apart))), eps)), x.dtype)
+    grouped = (x.shape[0], groups, x.shape[1] // groups)
+    centre, between = moments(reshape(mean, grouped), [2])
+    within, _ = moments(reshape(variance, grouped), [2])
+    scale = ew.cast(ew.rsqrt(ew.add(ew.add(within, between), eps)), x.dtype)
+    centre, scale = (reshape(expand(part, grouped), mean.shape) for part in (centre, scale))
     y = ew.mul(ew.sub(x, centre), scale if weight is None else ew.mul(scale, weight))
     # Expanded in two steps, so that its gradient starts from a sum that the others need too.
     return y if bias is None else ew.add(y, expand(bias, mean.shape))

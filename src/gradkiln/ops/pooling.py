@@ -219,7 +219,7 @@ def _is_worth_separating(windows: Sequence[Window]) -> bool:
     reads = 0
     for window in reversed(windows):
         reads = reads * window.stride + (window.kernel + 3 if window.kernel > 1 else 0)
-    return reads * 1.2 < math.prod(window.kernel for window in windows)
+    return 0 < reads * 1.2 < math.prod(window.kernel for window in windows)
 
 
 def max_pool(x: Node, windows: tuple[Window, ...]) -> Node:

@@ -112,7 +112,7 @@ class Program:
         return queues.Use(frozenset(states.values()), frozenset([self._arena, *written]))
 
     def run(self, values: Sequence[Feed] = (), phase: int = 0) -> list[Storage]:
-        """Run one phase, and give copies of its outputs. The first phase takes the inputs.
+        """Run one phase, and give its outputs in memory of their own. The first phase takes the inputs.
 
         A GPU may still be at work when this returns. Reading what it writes waits for it.
         """

@@ -51,7 +51,7 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, phase: int) -> list[Storage]:
-        """Gives copies of the outputs, and counts the writes to the state."""
+        """Gives the outputs, in memory of their own, and counts the writes to the state."""
 
     @abstractmethod
     def timed(self) -> list[float]:

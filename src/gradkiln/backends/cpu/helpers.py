@@ -37,12 +37,13 @@ def compile_all(sources: Collection[str], target: Target, cores: int, keep: Call
     wanted = min(cores - 1, _MOST_HELPERS, sum(map(len, sources)) // _CHARACTERS_PER_HELPER - 1)
     threads = [threading.Thread(target=_help, args=(work, target), daemon=True) for _ in range(wanted * _can_start())]
     try:
-        for thread in threads:
-            thread.start()
+        with contextlib.suppress(RuntimeError):  # no more threads are allowed
+            for thread in threads:
+                thread.start()
         work(lambda source: llvm.object_code(source, target))
     finally:
         waiting.clear()
-    for thread in threads:
+    for thread in filter(threading.Thread.is_alive, threads):
         thread.join()
     for source in set(sources) - done:
         keep(source, llvm.object_code(source, target))

@@ -313,7 +313,7 @@ class _Renderer:
         lanes, places = len(steps), [step - min(steps) for step in steps]
         width = max(places) + 1
         if mask is not None:
-            # A place is loaded if any lane that takes it is wanted.
+            # A place is loaded if any lane that takes it is wanted. Whoever masks a lane also discards it.
             takers = [[lane for lane in range(lanes) if places[lane] == place] for place in range(width)]
             turns = zip_longest(*takers, fillvalue=lanes)
             mask, *more = (self._shuffle(boolean, lanes, mask, "zeroinitializer", turn) for turn in turns)

@@ -139,9 +139,8 @@ def estimate_product(p: Problem, steady_weights: bool) -> Estimate:
         for panels in p.panel_counts():
             width = panels * tile.columns
             slidings = list(p.slidings(p.room(1 / 5) // (width * phases)))
-            for sliding in [s for s in slidings if s.staged_positions * depth * p.terms <= p.room(1 / 4)] or slidings[
-                :1
-            ]:
+            fitting = [s for s in slidings if s.staged_positions * depth * p.terms <= p.room(1 / 4)]
+            for sliding in fitting or slidings[:1]:
                 weight_lines = p.lines(p.taps * p.depth * width)
                 cycles = (
                     tile.cycles(sliding.boxes.volume) * panels * p.taps * p.depth

@@ -67,7 +67,7 @@ def direct(processor: Processor, products: Products, node: Node, steady: Contain
 def suits_depthwise(node: Node) -> bool:
     op = convolution_of(node)
     links = op.in_channels * op.out_channels // op.groups**2
-    return 1 < op.groups >= links <= _MOST_LINKS and math.prod(op.kernel) <= MOST_DEPTHWISE_TAPS
+    return op.groups > 1 and links <= min(op.groups, _MOST_LINKS) and math.prod(op.kernel) <= MOST_DEPTHWISE_TAPS
 
 
 def depthwise(processor: Processor, node: Node, steady: Container[Node]) -> Node:

@@ -130,10 +130,10 @@ def group_norm(
         if groups < 1 or channels % groups:
             raise ShapeError(f"group_norm cannot split the {channels} channels of {x.shape} into {groups} groups.")
         w, b = _along_channels("group_norm", x, weight=w, bias=b)
-        if sizes:
+        if sizes and all(sizes):
             return normalization.group_norm(x, groups, w, b, eps)
-        grouped = reshape(x, (batch, groups, channels // groups))
-        return _affine(reshape(normalization.standardize(grouped, [2], eps), x.shape), w, b)
+        grouped = reshape(x, (batch, groups, channels // groups, *sizes))
+        return _affine(reshape(normalization.standardize(grouped, range(2, len(grouped.shape)), eps), x.shape), w, b)
 
     return apply(function, as_operand(input), eps, weight, bias, first_decides=True)
 
