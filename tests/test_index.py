@@ -1,6 +1,7 @@
 """Index arithmetic against Python's integers."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -43,8 +44,9 @@ def test_simplifying_keeps_values_and_bounds(seed):
         pool.append((index, values))
 
 
-def test_a_position_taken_apart_and_joined_again_is_one_contiguous_vector():
-    shape, block = (5, 7, 3, 11), Index.of(Atom("variable", 0, 71))
+@pytest.mark.parametrize("shape", [(5, 7, 3, 11), (16, 11, 8), (9, 4, 2, 8), (3, 5, 12, 4), (7, 3, 32)])
+def test_a_position_taken_apart_and_joined_again_is_one_contiguous_vector(shape):
+    block = Index.of(Atom("variable", 0, math.prod(shape) // 16 - 1))
     flat = block * 16 + lane(16)
     assert dot(unravel(flat, shape), dense_strides(shape)).strided() == (block * 16, 1)
     assert (flat // 32, flat % 16) == (block // 2, lane(16))

@@ -10,7 +10,7 @@ from gradkiln.ops.views import Permute, Reshape, copy, keep
 
 
 def assign_layouts(graph: Graph) -> Graph:
-    wanted = _wanted_by_state(graph)
+    wanted = _wanted_by_roots(graph)
 
     def rule(node: Node, original: Node) -> Node:
         if isinstance(node.op, Reshape) and node.op.buries_innermost(node):
@@ -62,9 +62,10 @@ def _is_row_major(node: Node, order: Order) -> bool:
     return long_axes == sorted(long_axes)
 
 
-def _wanted_by_state(graph: Graph) -> dict[Node, Order]:
-    """A product can be made in either orientation, so a weight's gradient takes that of the weight."""
-    wanted = {value: state.layout for phase in graph.phases for state, value in phase.writes.items()}
+def _wanted_by_roots(graph: Graph) -> dict[Node, Order]:
+    """A product can be made in either orientation, so it takes that of the result or the weight that it goes to."""
+    wanted = {value: tuple(range(len(value.shape))) for phase in graph.phases for value in phase.outputs}
+    wanted |= {value: state.layout for phase in graph.phases for state, value in phase.writes.items()}
     for node in reversed(graph.nodes()):
         if node in wanted and isinstance(node.op, Pointwise):
             wanted.update(dict.fromkeys(node.inputs, wanted[node]))

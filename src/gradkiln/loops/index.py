@@ -108,9 +108,9 @@ class Index:
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole
-        inner = rest._lone_atom()
-        if inner is not None and inner.kind == "div":
-            return whole + inner.operand // (inner.bound * divisor)
+        # Dividing in two steps must give the form that one step gives, or `dot` could not join the parts again.
+        if inner := next((atom for atom, scale in rest.terms.items() if scale == 1 and atom.kind == "div"), None):
+            return whole + ((rest - Index.of(inner)) * inner.bound + inner.operand) // (inner.bound * divisor)
         coarse, _, factor = rest._factor(divisor)
         if factor > 1:
             return whole + coarse // (divisor // factor)
@@ -170,9 +170,6 @@ class Index:
         strided = self.strided()
         assert strided is not None
         return strided[0]
-
-    def _lone_atom(self) -> Atom | None:
-        return next(iter(self.terms)) if self.constant == 0 and list(self.terms.values()) == [1] else None
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
         """`whole` and `rest` with `self = whole * divisor + rest` and `0 <= rest.low < divisor`."""

@@ -16,8 +16,12 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import constant
 from gradkiln.ops.indexing import gather, take
 from gradkiln.ops.normalization import pth_root
+from gradkiln.ops.reduction import mean
 from gradkiln.ops.views import reshape
 from gradkiln.ops.window import Window, taps_inside
+
+# Windows of this length fill whole vectors, so a plain reduction suits them in any layout.
+_LONG_WINDOW = 32
 
 
 @dataclass(frozen=True)
@@ -240,6 +244,12 @@ def max_pool_positions(x: Node, windows: tuple[Window, ...]) -> Node:
 
 
 def average_pool(x: Node, windows: tuple[Window, ...], count_padding: bool, divisor: int | None) -> Node:
+    tile = all((w.stride, w.dilation, w.before, w.size) == (w.kernel, 1, 0, w.kernel * w.outputs) for w in windows)
+    if tile and divisor is None and windows[-1].kernel >= _LONG_WINDOW:
+        leading = x.shape[: -len(windows)]
+        split = reshape(x, (*leading, *(size for w in windows for size in (w.outputs, w.kernel))))
+        means = mean(split, range(len(leading) + 1, len(split.shape), 2))
+        return reshape(means, (*leading, *(w.outputs for w in windows)))
     total = SumPool(windows)._node(x, x.dtype)
     if divisor is not None:
         return ew.div(total, divisor)
