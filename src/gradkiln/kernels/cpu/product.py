@@ -7,6 +7,7 @@ from functools import partial
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Routine
+from gradkiln.kernels.axes import Axis
 from gradkiln.kernels.cpu.blocking import Blocking
 from gradkiln.kernels.cpu.boxes import Boxes
 from gradkiln.kernels.cpu.loop_nest import Piece, sweep_columns
@@ -18,6 +19,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value, shuffle
+from gradkiln.ops.views import Permute, Reshape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +87,15 @@ class Product(SlidingResult):
         """Of the depth, for the box at `corner`."""
         return Index(ceil_div(node.inputs[0].shape[-1], self.blocking.channels))
 
+    def _needs_staging(self, node: Node, body: FusedBody) -> bool:
+        """Not a plain matrix in memory that meets a single panel, since each of its elements is then used once."""
+        source = stored = node.inputs[0]
+        while stored not in body.fusion.reads and isinstance(stored.op, Permute | Reshape):
+            stored = stored.inputs[0]
+        is_plain = all(axis == Axis.plain(axis.size) for axis in self.blocking.sliding.axes)
+        lies_in_rows = stored in body.fusion.reads and source.innermost == len(source.shape) - 1
+        return not (is_plain and lies_in_rows and node.shape[-1] <= self.blocking.tile.columns)
+
     def reads(self, node: Node, operand: int) -> float:
         sliding, x = self.blocking.sliding, node.inputs[operand]
         times = (
@@ -109,7 +120,7 @@ class Product(SlidingResult):
         corner, first_panel = sliding.boxes.corner(box), column_block * plan.panels
         chunks = self.wanted_chunks(k, node, body, corner)
 
-        staged = Staged.like(k, sliding, plan.channels, source, plan.terms)
+        staged, stages = Staged.like(k, sliding, plan.channels, source, plan.terms), self._needs_staging(node, body)
         results = k.scratch(node.dtype, sliding.results.volume * plan.columns)
         panel_shape = (math.prod(sliding.kernel), plan.depth, tile.columns)
         own_panel = None if plan.shared_pack else k.scratch(node.dtype, math.prod(panel_shape))
@@ -123,13 +134,20 @@ class Product(SlidingResult):
                 return body.value(weights, (*group, panel, tap, chunk * plan.depth + step, column))
             return k.load(own_panel, ravel((tap, step, column), panel_shape))
 
+        def factor(point: Position, shift: Index, chunk: Index, step: Index) -> Value:
+            if stages:
+                offset = staged.offset_of_point(point) + shift + plan.channels_of(step) * staged.channel_stride
+                return k.load(staged.buffer, offset)
+            row = map(Index.clamp, map(Index.__add__, corner, point), sliding.boxes.sizes)
+            return body.value(source, (*group, *row, chunk * plan.depth + step))
+
         def keep(tap: Index, step: Index, column: Index, value: Value) -> None:
             assert own_panel is not None
             k.store(own_panel, ravel((tap, step, column), panel_shape), value)
 
         for chunk in k.serial(0, chunks):
             step_count = (depth - chunk * plan.depth).at_most(plan.depth)
-            for first, count in k.block(chunk, source.shape[-1], plan.channels):
+            for first, count in k.block(chunk, source.shape[-1], plan.channels) if stages else ():
                 staged.fill(lambda at: body.value(source, (*group, *at)), corner, first, count, tile.lanes)
             for panel in k.serial(first_panel, (first_panel + plan.panels).at_most(ceil_div(columns, tile.columns))):
                 if own_panel is not None:
@@ -141,14 +159,11 @@ class Product(SlidingResult):
                         homes = [sliding.result_row(point, unravel(phase, sliding.phase_counts)) for point in points]
                         left = (panel - first_panel) * tile.columns
                         sums = Tile(k, tile, results, [home * plan.columns + left for home in homes])
-                        starts = [staged.offset_of_point(point) for point in points]
                         for entry in k.serial(k.look_up(first_taps[:-1], phase), k.look_up(first_taps[1:], phase)):
                             shift, tap = k.look_up(tap_offsets, entry), k.look_up(tap_numbers, entry)
                             for step in tile.steps(k, step_count, math.gcd(depth, plan.depth)):
-                                offsets = [
-                                    start + shift + plan.channels_of(step) * staged.channel_stride for start in starts
-                                ]
-                                sums.add_outer_product(staged.buffer, offsets, partial(weight, panel, tap, chunk, step))
+                                factors = (factor(point, shift, chunk, step) for point in points)
+                                sums.add_products(factors, partial(weight, panel, tap, chunk, step))
                         with k.when(index_value(chunk) > 0):
                             sums.add_earlier_sums()
                         sums.store()
