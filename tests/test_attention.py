@@ -31,6 +31,16 @@ def test_random_shapes_and_masks(seed):
     compare(function, *arrays)
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_few_queries_against_many_keys(causal):
+    mask = [] if causal else [np.arange(5)[:, None] * 20 > np.arange(70)]  # the first query sees no key
+
+    def attention(api, *operands):
+        return api.F.scaled_dot_product_attention(*operands, is_causal=causal)
+
+    compare(attention, normal(2, 3, 5, 20), normal(2, 3, 70, 20), normal(2, 3, 70, 9), *mask)
+
+
 def test_grouped_queries_and_large_scores():
     def grouped(api, q, k, v):
         return api.F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)

@@ -101,6 +101,7 @@ def _of_rank(n, x):
         "l2": Record(_call(f"lp_pool{n}d", 2, 2, ceil_mode=True), x),
         "l2 same": Record(_l2_same, x),
         "lp": Record(_call(f"lp_pool{n}d", 1.5, 3, 2), np.abs(x) + 0.1),
+        "average of long windows": Record(_call(f"adaptive_avg_pool{n}d", 2), normal(2, 3, *[4] * (n - 1), 70)),
         "adaptive average": Record(_call(f"adaptive_avg_pool{n}d", 4), x),
         "adaptive max": Record(_call(f"adaptive_max_pool{n}d", 4), x),
         "adaptive max to one": Record(_call(f"adaptive_max_pool{n}d", 1), x[0]),

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, in three passes that never store the scores.
+"""Scaled dot-product attention, in three passes that do not store the scores. A few queries take plain operators.
 
 Each pass takes queries (batch, heads, L, D), keys (batch, heads, S, D), values (batch, heads, S, Dv), a bias of
 (batch, heads, L, S), and a random key and a probability for dropout. A pass with two results puts them end to end.
@@ -138,6 +138,12 @@ class AttentionKeyValueGradient(AttentionPass):
         return self.settings.plain_gradients(operands, operands[6])[1:3]
 
 
+def _has_few_queries(operands: Sequence[Node]) -> bool:
+    """Then the scores take no more memory than the keys, and turning every key for a few queries would not pay."""
+    (queries, depth), keys = operands[0].shape[2:], operands[1].shape[2]
+    return queries <= min(depth, keys // 4)
+
+
 @dataclass(frozen=True)
 class Attention(Operator):
     """Ties the forward pass's two results to its operands, until the gradient is taken."""
@@ -148,10 +154,13 @@ class Attention(Operator):
         return arrays[0]
 
     def decompose(self, node: Node) -> Node | None:
-        return node.inputs[0]
+        operands = node.inputs[2:]
+        return self.settings.plain_result(operands) if _has_few_queries(operands) else node.inputs[0]
 
     def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
         result, statistics, *operands = node.inputs
+        if _has_few_queries(operands):
+            return self.differentiable_gradient(node, dy)
         extended = [*operands, dy, statistics, reduce("sum", ew.mul(dy, result), [3])]
         fused = AttentionQueryGradient(self.settings).run(extended) + AttentionKeyValueGradient(self.settings).run(
             extended

@@ -31,7 +31,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`softmax(scale * query @ key.mT + mask) @ value`, without ever storing the scores.
+    """`softmax(scale * query @ key.mT + mask) @ value`, in memory that is linear in the lengths.
 
     A bool mask is true where a query may attend; a float mask is added. `is_causal` hides the keys after each query's
     own position, besides what the mask hides. A query that sees no key gives zeros. With `enable_gqa`, several heads of
