@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import gradkiln as gk
 from gradkiln.cli.main import main
 from gradkiln.cli.models import mlp
-from gradkiln.data import sources
+from gradkiln.data import rows
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 LABELS = (np.arange(90) % 3).astype(np.uint8)
@@ -36,6 +36,10 @@ def refused(command, capsys):
     return capsys.readouterr().err
 
 
+def whole(dataset):
+    return dataset.take(range(len(dataset)))
+
+
 def idx(array):
     code = {"u1": 8, "i4": 12, "f4": 13}[array.dtype.str[1:]]
     header = struct.pack(f">HBB{array.ndim}I", 0, code, array.ndim, *array.shape)
@@ -44,14 +48,15 @@ def idx(array):
 
 def idx_folder(name="{part}-{content}-idx{rank}-ubyte", pack=bytes, images=IMAGES, labels=LABELS):
     Path("data").mkdir()
-    for part, rows in (("train", slice(70)), ("t10k", slice(70, None))):
+    for part, span in (("train", slice(70)), ("t10k", slice(70, None))):
         for content, array in (("images", images), ("labels", labels)):
-            Path("data", name.format(part=part, content=content, rank=array.ndim)).write_bytes(pack(idx(array[rows])))
+            Path("data", name.format(part=part, content=content, rank=array.ndim)).write_bytes(pack(idx(array[span])))
 
 
 def test_digits(capsys):
     metrics = train("convnet --data digits --epochs 6")
-    assert [list(line) for line in metrics] == [["epoch", "loss", "val_accuracy", "samples_per_second"]] * 6
+    keys = ["epoch", "loss", "accuracy", "val_loss", "val_accuracy", "samples_per_second"]
+    assert [list(line) for line in metrics] == [keys] * 6
     assert [line["epoch"] for line in metrics] == [1, 2, 3, 4, 5, 6]
     assert metrics[-1]["val_accuracy"] > 0.95 and metrics[-1]["loss"] < metrics[0]["loss"] / 4
     assert "epoch 6/6:   0%|" in capsys.readouterr().err
@@ -75,9 +80,9 @@ def test_the_weights_and_their_notes_reproduce_the_accuracy():
     ]
     with safetensors.safe_open("out/model.safetensors", "numpy") as file:
         notes = json.loads(file.metadata()["gradkiln"])
-    model, samples = mlp(tuple(notes["input_shape"]), notes["classes"]), sources.load("digits")[1]
+    model, (x, y) = mlp(tuple(notes["input_shape"]), notes["classes"]), whole(gk.data.load("digits")[1])
     model.load_state_dict(load_file("out/model.safetensors"))
-    assert (model((samples.x - notes["mean"]) / notes["std"]).numpy().argmax(1) == samples.y).mean() == accuracy
+    assert (model((x - notes["mean"]) / notes["std"]).numpy().argmax(1) == y).mean() == accuracy
     assert (
         train("mlp --data digits --epochs 1 --lr 0 --weights out/model.safetensors", "again")[0]["val_accuracy"]
         == accuracy
@@ -135,11 +140,13 @@ def test_a_model_from_a_file(capsys):
         {"images": IMAGES.astype(np.float32), "labels": LABELS.astype(np.int32)},
     ],
 )
-def test_idx_folders(options):
+@pytest.mark.parametrize("most_held", [0, 1 << 20])
+def test_idx_folders(options, most_held, monkeypatch):
+    monkeypatch.setattr(rows, "MOST_HELD", most_held)
     idx_folder(**options)
-    training, validation = sources.load("data")
-    assert np.array_equal(training.x[:, 0], IMAGES[:70]) and np.array_equal(validation.y, LABELS[70:])
-    assert len(sources.load("data", 0.1)[1]) == 7
+    training, validation = gk.data.load("data")
+    assert np.array_equal(whole(training)[0][:, 0], IMAGES[:70]) and np.array_equal(whole(validation)[1], LABELS[70:])
+    assert len(gk.data.load("data", val_fraction=0.1)[1]) == 7
 
 
 @pytest.mark.parametrize(
@@ -182,12 +189,12 @@ def test_damaged_files_are_refused_by_name(seed):
     idx_folder(pack=gzip.compress if seed % 2 else bytes)
     (np.savez_compressed if seed % 2 else np.savez)("data.npz", x=IMAGES, y=LABELS)
     for source, path in (("data", Path("data/train-images-idx3-ubyte")), ("data.npz", Path("data.npz"))):
-        whole = path.read_bytes()
+        intact = path.read_bytes()
         for attempt in range(40):
-            place = int(rng.integers(len(whole)) if attempt % 2 else rng.integers(-90, 130) % len(whole))
-            path.write_bytes(whole[:place] + (bytes([whole[place] ^ 0xFF]) + whole[place + 1 :]) * (attempt % 4 > 0))
+            place = int(rng.integers(len(intact)) if attempt % 2 else rng.integers(-90, 130) % len(intact))
+            path.write_bytes(intact[:place] + (bytes([intact[place] ^ 0xFF]) + intact[place + 1 :]) * (attempt % 4 > 0))
             try:
-                assert len(sources.load(source)[0]) in (70, 72)  # a pixel or an unused field may have changed
+                assert len(gk.data.load(source)[0]) in (70, 72)  # a pixel or an unused field may have changed
             except gk.Error as error:
                 assert path.name in str(error)
 

@@ -62,6 +62,16 @@ def train_and_export(model, options="", export="", x=IMAGES[32:].astype(np.float
     accuracy = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[-1])["val_accuracy"]
     assert (outputs.argmax(1) == LABELS[32:]).mean() == accuracy > 0.7
     agree(predict("run/model.onnx", x[:1]), outputs[:1])
+    np.save("new.npy", IMAGES[32:] if x.ndim == 4 else x)
+    succeeds("predict run new.npy --probabilities --out last.csv")
+    shares = outputs if np.allclose(outputs.sum(1), 1) else gk.tensor(outputs).softmax(1)
+    agree(np.loadtxt("last.csv", np.float32, delimiter=",", skiprows=1)[:, 3:], shares)
+    # The first epoch's weights stand in for the best, so that they differ from the last.
+    succeeds(f"train {model} --data data.npz --epochs 1 --batch-size 16 --lr 0.05 --out short {options} --epochs 1")
+    shutil.copy("short/model.safetensors", "run/best.safetensors")
+    succeeds("predict run new.npy --best --out best.csv")
+    succeeds("predict short new.npy --out short.csv")
+    assert Path("best.csv").read_text() == Path("short.csv").read_text()
     return outputs
 
 
@@ -164,7 +174,7 @@ def test_exporting_an_mxnet_checkpoint(capsys):
 def test_a_stored_run_of_a_function_needs_it_named_again(capsys):
     shutil.copytree(SAMPLE, "run")
     assert "Name it with --model file.py:function" in refused("export run", capsys)
-    assert "cannot be exported as mlp" in refused("export run --model mlp", capsys)
+    assert "is not a run of mlp" in refused("export run --model mlp", capsys)
     assert "belongs to the run" in refused("export run --out run/model.safetensors --overwrite", capsys)
     succeeds("export run --model own.py:small --out deep/small.onnx")
     weights, notes = checkpoint.read_arrays("run/model.safetensors")
@@ -176,11 +186,10 @@ def test_a_stored_run_of_a_function_needs_it_named_again(capsys):
     for changed, message in [
         (notes | {"run": {"version": 2}}, "needs a newer gradkiln"),
         (notes | {"input_shape": "x"}, "is damaged"),
-        ({key: value for key, value in notes.items() if key != "run"}, "does not say which model"),
+        ({key: value for key, value in notes.items() if key != "run"}, "was not written by"),
     ]:
         checkpoint.write_arrays("run/model.safetensors", weights, changed)
         assert message in refused("export run", capsys)
-    succeeds("export run --model own.py:small")
 
 
 def test_mistakes(capsys):

@@ -23,8 +23,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__"}
     for example in blocks(page, "python"):
         exec(compile(example, str(page), "exec"), names)
-    for command in re.findall(r"gradkiln (train .*)", "".join(blocks(page, "sh"))):
-        if "--data digits" in command:
+    for command in re.findall(r"gradkiln ((?:train|predict|inspect|export) .*)", "".join(blocks(page, "sh"))):
+        if "--data digits" in command or "runs/first" in command:
             assert main(shlex.split(command)) == 0
     for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists()

@@ -69,14 +69,14 @@ from gradkiln.tensors.scan import scan
 from gradkiln.tensors.tensor import Tensor
 
 if _typing.TYPE_CHECKING:
-    from gradkiln import autograd, dnn, mxnet, nn, onnx as onnx, optim
+    from gradkiln import autograd, data, dnn, mxnet, nn, onnx as onnx, optim
     from gradkiln.execution.definition import Spec
     from gradkiln.execution.executor import Executor
     from gradkiln.execution.graph import Graph, trace
     from gradkiln.training.trainer import Trainer
 
 # These load when they are first used, so that no program waits for what it does not need.
-_PACKAGES = ("autograd", "dnn", "mxnet", "nn", "onnx", "optim")
+_PACKAGES = ("autograd", "data", "dnn", "mxnet", "nn", "onnx", "optim")
 _HOMES = {
     "Executor": "execution.executor",
     "Graph": "execution.graph",
@@ -266,6 +266,7 @@ __all__ = [
     "cosh",
     "cumprod",
     "cumsum",
+    "data",
     "device",
     "devices",
     "diag",

@@ -71,6 +71,10 @@ class UsageError(Error, RuntimeError):
     """The call cannot work here or now, such as branching on a traced tensor."""
 
 
+class DivergenceError(Error, FloatingPointError):
+    """A loss or a weight has stopped being finite."""
+
+
 class FileError(Error, ValueError):
     """A file cannot be read or written."""
 

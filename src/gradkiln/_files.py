@@ -19,8 +19,26 @@ def replace_file(target: Path, pieces: Iterable[Any]) -> None:
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)
+        _sync_folder(target.parent)
     except OSError as error:
         raise FileError(f"cannot write {target}: {error.strerror}.") from None
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes the new name outlast a power cut, where the file system allows."""
+    with contextlib.suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
+def remove_leftovers(folder: Path, names: Iterable[str]) -> None:
+    """What `replace_file` was writing under these names when its process was killed."""
+    for name in names:
+        for path in folder.glob(f".{name}.????????.tmp"):
+            path.unlink(missing_ok=True)

@@ -1,26 +1,25 @@
 """`gradkiln devices`."""
 
 import argparse
-from collections.abc import Callable
 
+from gradkiln._text import table
+from gradkiln.cli.options import AddArgument
 from gradkiln.runtime.device import Device, devices, survey
 
 _HEADINGS = ("name", "kind", "model", "memory", "low power", "auto")
 
 
-def devices_arguments(add: Callable[..., object]) -> None:
+def add_arguments(add: AddArgument) -> None:
     add("--kind", choices=["cpu", "gpu", "software"], help="only these; software is an OpenCL device that is no GPU")
     add("--low-power", action=argparse.BooleanOptionalAction, help="only the GPUs built into a processor, or the rest")
 
 
 def list_devices(options: argparse.Namespace) -> None:
-    rows, auto = [_HEADINGS], Device("auto")
+    rows, auto = [], Device("auto")
     for x in devices(kind=options.kind, low_power=options.low_power):
         memory = f"{x.memory / 1e9:,.1f} GB"
         rows.append((x.name, x.kind, x.model, memory, "yes" if x.low_power else "no", "*" if x == auto else ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(table(_HEADINGS, rows, text_columns=len(_HEADINGS)))
     present = {x.name for x in devices()}
     if advice := [line for line in survey() if line.partition(" ")[0] not in present]:
         print("", *advice, sep="\n")

@@ -3,21 +3,16 @@
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
-from gradkiln import nn, onnx
-from gradkiln._dtypes import Shape, float32
-from gradkiln._errors import ArgumentError, Error, FileError, UsageError
-from gradkiln._text import listed
-from gradkiln.cli import runs
-from gradkiln.cli.models import BUILT_IN
-from gradkiln.cli.mxnet_model import whole_network
-from gradkiln.cli.onnx_model import declared_input, save_like
+from gradkiln import nn
+from gradkiln._dtypes import float32
+from gradkiln._errors import ArgumentError, FileError, UsageError
+from gradkiln.cli import options as parse, runs
 from gradkiln.cli.runs import Run
-from gradkiln.cli.user_model import build_from_file
-from gradkiln.mxnet.network import load as load_checkpoint
-from gradkiln.onnx.definition import Declared
+from gradkiln.cli.trained import trained_model
 from gradkiln.tensors.tensor import Tensor
 
 _FIXED_BATCH = "the model cannot be written for every batch size, so the file takes batches of 1"
@@ -30,22 +25,34 @@ class Prediction(nn.Module):
         super().__init__()
         self.model = model
         self.turns = run.stored_shape != run.input_shape
-        if run.scaling:
-            self.register_buffer("input_mean", run.scaling.mean.astype(float32))
-            self.register_buffer("input_std", run.scaling.std.astype(float32))
+        for part, scaling in (("input", run.scaling), ("target", run.targets)):
+            self.register_buffer(f"{part}_mean", scaling and scaling.mean.astype(float32))
+            self.register_buffer(f"{part}_std", scaling and scaling.std.astype(float32))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = runs.as_images(x) if self.turns else x
-        mean, std = vars(self).get("input_mean"), vars(self).get("input_std")
-        y = self.model(x if mean is None else (x - mean) / std)
-        result: Tensor = y[0] if isinstance(y, tuple) else y
-        return result
+        x, own = runs.as_images(x) if self.turns else x, vars(self)
+        y = runs.first_output(
+            self.model(x if own["input_mean"] is None else (x - own["input_mean"]) / own["input_std"])
+        )
+        return y if own["target_mean"] is None else y.reshape(len(y), -1) * own["target_std"] + own["target_mean"]
 
     def _state(self) -> dict[str, Tensor]:
         return self.model._state()
 
 
+def add_arguments(add: parse.AddArgument) -> None:
+    add("source", type=Path, metavar="SOURCE", help="the folder of a run, or an MXNet X-symbol.json")
+    add("--out", type=Path, metavar="FILE", help="default: model.onnx in the run's folder, or X.onnx beside the symbol")
+    add("--overwrite", action="store_true", help="replace FILE if it exists")
+    parse.add_run_arguments(add)
+    about = "of one sample for a symbol, such as 3,224,224; with several inputs, NAME=SHAPE once for each"
+    add("--input-shape", type=parse.named_shape, action="append", default=[], metavar="SHAPE", help=about)
+    add("--weights", type=Path, metavar="FILE", help="a symbol's .params file; default: the newest beside it")
+
+
 def export(options: Namespace) -> None:
+    import gradkiln.onnx  # noqa: F401  (without its package, this says what to install)
+
     source: Path = options.source
     if not source.exists():
         raise FileError(f"there is no file or folder {source}.")
@@ -53,40 +60,24 @@ def export(options: Namespace) -> None:
         raise ArgumentError(f"{source} is neither the folder of a run nor an MXNet X-symbol.json.")
     beside = source.with_name(f"{source.stem.removesuffix('-symbol')}.onnx") if source.is_file() else None
     out: Path = options.out or beside or source / "model.onnx"
-    if out.is_dir():
-        raise FileError(f"--out must be a file, but {out} is a folder.")
-    if out.exists() and not options.overwrite:
-        raise FileError(f"{out} already exists. Choose another --out, or pass --overwrite.")
-    if source.is_dir() and out.resolve() in [(source / name).resolve() for name in runs.FILES]:
-        raise FileError(f"{out} belongs to the run itself. Choose another --out.")
+    runs.require_writable(out, options.overwrite, source if source.is_dir() else None)
     out.parent.mkdir(parents=True, exist_ok=True)
     (_export_run if source.is_dir() else _export_checkpoint)(source, out, options)
     print(f"wrote {out}")
 
 
 def _export_run(folder: Path, out: Path, options: Namespace) -> None:
+    from gradkiln.cli.onnx_model import declared_input, save_like
+    from gradkiln.onnx.definition import Declared
+
     if options.weights or options.input_shape:
         raise ArgumentError("--weights and --input-shape are for an MXNet checkpoint. A run has its own.")
-    run, weights = Run.read(folder)
-    kind = _kind(folder, run, options.model)
-    like, output, model = Declared("input", None, None), "logits", nn.Module()
-    if kind == runs.ONNX:
-        model = loaded = onnx.load(folder / runs.TRAINED_ONNX)
-        like, output = declared_input(loaded), loaded.output_names[0]
-    elif kind == runs.MXNET:
-        model = network = load_checkpoint(folder / runs.MXNET_PREFIX, 0)
+    run, model = trained_model(folder, options.model, options.best)
+    like, output, network = Declared("input", None, None), "prediction" if run.targets else "logits", cast(Any, model)
+    if run.model == runs.ONNX:
+        like, output = declared_input(network), network.output_names[0]
+    elif run.model == runs.MXNET:
         like, output = replace(like, name=network.input_names[0]), network.output_names[0]
-    else:
-        shape = run.input_shape
-        model = (
-            BUILT_IN[kind](shape, run.classes)
-            if kind in BUILT_IN
-            else build_from_file(options.model, shape, run.classes)
-        )
-        try:
-            model.load_state_dict(weights)
-        except Error as error:
-            raise FileError(f"{folder} was not trained from {options.model or kind}: {error.args[0]}") from None
     like = like if run.stored_shape == run.input_shape else replace(like, shape=None)
     example = np.zeros((1, *run.stored_shape), run.index_type or float32)
     if not save_like(Prediction(model, run), out, example, like, output):
@@ -94,33 +85,15 @@ def _export_run(folder: Path, out: Path, options: Namespace) -> None:
     print(f"{like.name!r} takes {example.dtype} samples of shape {run.stored_shape}, as the data holds them")
 
 
-def _kind(folder: Path, run: Run, named: str | None) -> str:
-    known = run.model or (runs.MXNET if (folder / runs.MXNET_SYMBOL).exists() and named is None else None)
-    if named is None:
-        if known is None:
-            raise ArgumentError(f"{folder} does not say which model it trained. Name that with --model.")
-        if known == runs.FUNCTION:
-            raise ArgumentError(
-                f"{folder} was trained from a function, and a run holds no code. Name it with --model file.py:function."
-            )
-        return known
-    kind = runs.kind_of(named)
-    if known not in (None, kind) or kind in (runs.MXNET, runs.ONNX):
-        needed = "--model file.py:function" if known == runs.FUNCTION else "no --model"
-        raise ArgumentError(f"{folder} cannot be exported as {named}. It needs {needed}.")
-    return kind
-
-
 def _export_checkpoint(symbol: Path, out: Path, options: Namespace) -> None:
-    if options.model:
-        raise ArgumentError("--model is for the folder of a run.")
+    from gradkiln import onnx
+    from gradkiln.cli.mxnet_model import whole_network
+
+    if options.model or options.best:
+        raise ArgumentError(f"{'--model' if options.model else '--best'} is for the folder of a run.")
     network, weights = whole_network(symbol, options.weights)
     names = network.input_names
-    given: list[tuple[str, Shape]] = options.input_shape or []
-    shapes = {name or (names[0] if len(names) == 1 else ""): shape for name, shape in given}
-    if set(shapes) != set(names) or len(given) != len(names):
-        wanted = "--input-shape 3,224,224" if len(names) == 1 else "--input-shape NAME=3,224,224 for each"
-        raise ArgumentError(f"{symbol} takes {listed(names)}. Give the shape of one sample, as in {wanted}.")
+    shapes = runs.shapes_by_name(symbol, dict.fromkeys(names), options.input_shape)
     examples = [np.zeros((1, *shapes[name]), float32) for name in names]
     try:
         onnx.save(network, out, *examples)

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Self, TypeVar
 
-from gradkiln._dtypes import Array
 from gradkiln._errors import ArgumentError, Error
 from gradkiln.runtime.device import Device
-from gradkiln.runtime.group import as_group, shard_sizes
+from gradkiln.runtime.group import as_group
 from gradkiln.runtime.ranks import launched, ranks_of
 
 T = TypeVar("T")
@@ -18,18 +17,18 @@ class Job:
 
     def __init__(self) -> None:
         self.comm = launched()
-        self._ranks = ranks_of(self.comm)
-        self.rank, self.size = (self._ranks.rank, self._ranks.size) if self._ranks else (0, 1)
+        self.ranks = ranks_of(self.comm)
+        self.rank, self.size = (self.ranks.rank, self.ranks.size) if self.ranks else (0, 1)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         # Any other error is a fault, whose traceback its own rank prints before it aborts the job.
-        if self._ranks is None or not (error is None or isinstance(error, Error | OSError)):
+        if self.ranks is None or not (error is None or isinstance(error, Error | OSError)):
             return
         try:
-            with self._ranks.calls.together("finish"):
+            with self.ranks.calls.together("finish"):
                 if error:
                     raise error
         except (Error, OSError):
@@ -40,7 +39,7 @@ class Job:
     def devices(self, names: str, threads: int | None) -> list[Device]:
         listed = [name.strip() for name in names.split(",")]
         given = [name if threads is None else Device(name, threads) for name in listed]
-        return as_group(given, self._ranks)
+        return as_group(given, self.ranks)
 
     def describe(self, devices: Sequence[Device]) -> str:
         names, threads = ", ".join(map(str, devices)), devices[0].threads
@@ -51,13 +50,8 @@ class Job:
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Its result on every rank."""
-        return self._ranks.from_first("write", work) if self._ranks else work()
+        return self.ranks.from_first("write", work) if self.ranks else work()
 
     def require_same(self, what: str) -> None:
         if what != (first := self.on_first_rank(lambda: what)):
             raise ArgumentError(f"this rank has {what}, but rank 0 has {first}.")
-
-    def own(self, rows: Array) -> Array:
-        """This rank's part of a batch."""
-        sizes = shard_sizes(len(rows), self.size)
-        return rows[sum(sizes[: self.rank]) :][: sizes[self.rank]]

@@ -53,6 +53,8 @@ def whole_network(path: Path, weights: Path | None) -> tuple[Network, Path]:
 class Checkpoint(Pretrained):
     """A symbol, and its weights if it has any."""
 
+    gives_probabilities = True
+
     def __init__(self, path: Path, cut: str | None, weights: Path | None) -> None:
         super().__init__(path, cut)
         symbol = symbols.load(path)
@@ -98,9 +100,8 @@ class Checkpoint(Pretrained):
     def save(self, classifier: Module, sample: Shape, folder: Path) -> None:
         weights = classifier.state_dict()
         states = {name: weights.pop(name) for name in self._logits.list_auxiliary_states()}
-        checkpoints.save_checkpoint(
-            folder / MXNET_PREFIX, 0, symbols.SoftmaxOutput(self._logits, name="softmax"), weights, states
-        )
+        whole = symbols.SoftmaxOutput(self._logits, name="softmax") if self.gives_probabilities else self._logits
+        checkpoints.save_checkpoint(folder / MXNET_PREFIX, 0, whole, weights, states)
 
     def _replace_head(self, sample: Shape, width: int, classes: int) -> str | None:
         head = last = self._logits._heads[0]

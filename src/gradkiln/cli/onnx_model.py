@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from gradkiln import nn, onnx
-from gradkiln._dtypes import Array, Shape, float32, is_float
+from gradkiln._dtypes import Array, DType, Shape, float32, is_float
 from gradkiln._errors import ArgumentError, ShapeError, UsageError
 from gradkiln._text import listed
 from gradkiln.cli.pretrained import BATCH, NEW_HEAD, Pretrained
@@ -61,6 +61,16 @@ def declared_input(network: Network) -> Declared:
     return network._model.definition.inputs[0]
 
 
+def with_inputs(path: Path) -> tuple[Network, dict[str, tuple[Shape | None, DType]]]:
+    """For each input, the shape of one sample if the file fixes it, and its type."""
+    network, inputs = onnx.load(path), dict[str, tuple[Shape | None, DType]]()
+    for declared in network._model.definition.inputs:
+        sizes = tuple(size for size in (declared.shape or ())[1:] if isinstance(size, int))
+        is_fixed = declared.shape is not None and len(sizes) == len(declared.shape[1:])
+        inputs[declared.name] = sizes if is_fixed else None, declared.dtype or float32
+    return network, inputs
+
+
 def save_like(model: nn.Module, path: Path, example: Array, like: Declared, output: str) -> bool:
     """With the name of the input `like` and, if the model allows, its dynamic axes. Says if the batch is dynamic."""
     sizes = like.shape or ()
@@ -93,8 +103,20 @@ class OnnxModel(Pretrained):
                 f"{path} must have one input for the samples, but has {listed(names) or 'none'}. "
                 "Train it from Python, with gk.onnx.load."
             )
-        self._input = declared_input(self._network)
+        self._input, self.gives_probabilities = declared_input(self._network), self._softmax == "Softmax"
         self.takes_integers = self._input.dtype is not None and not is_float(self._input.dtype)
+
+    def image_form(self) -> tuple[int | None, tuple[int, int] | None]:
+        _, *sizes = self._input.shape or (None,)
+        if len(sizes) != 3:
+            return super().image_form()
+        channels, height, width = (size if isinstance(size, int) else None for size in sizes)
+        if channels not in (None, 1, 3):
+            raise ShapeError(f"images are read as (channels, height, width), but {self._path} takes {tuple(sizes)}.")
+        return channels or super().image_form()[0], (height, width) if height and width else None
+
+    def for_regression(self) -> None:
+        self.gives_probabilities, self._softmax = False, None
 
     def _maker_behind(self, tensor: str, passed: tuple[str, ...]) -> NodeInfo | None:
         while (node := self._makers.get(tensor)) and node.op_type in passed:

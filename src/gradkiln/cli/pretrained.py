@@ -18,6 +18,8 @@ class Pretrained(ABC):
 
     # Whether its input is indices, which must be neither scaled nor converted.
     takes_integers = False
+    # Whether the file that `save` writes ends in a softmax.
+    gives_probabilities = False
 
     def __init__(self, path: Path, cut: str | None) -> None:
         self._path, self._cut, self.remarks = path, cut, list[str]()
@@ -28,6 +30,14 @@ class Pretrained(ABC):
         except Error:
             return False
         return True
+
+    def image_form(self) -> tuple[int | None, tuple[int, int] | None]:
+        """The channels and the size of the images that it takes, as far as it insists on them."""
+        usual = (224, 224), (28, 28), (32, 32)
+        return next((count for count in (3, 1) if any(self.accepts((count, *size)) for size in usual)), None), None
+
+    def for_regression(self) -> None:
+        self.gives_probabilities = False
 
     def classifier(self, sample: Shape, classes: int) -> Module:
         """A module that gives the logits. A last layer for other classes is replaced, and else one is added."""

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gradkiln._dtypes import Array, Shape, float64
-from gradkiln._errors import FileError
+from gradkiln._dtypes import Array, Shape, float32, float64
+from gradkiln._errors import ArgumentError, FileError
+from gradkiln._text import listed
 from gradkiln.cli.models import BUILT_IN
-from gradkiln.data.batches import Standardization
+from gradkiln.data.scaling import Standardization
+from gradkiln.data.tables.features import Feature
+from gradkiln.tensors.tensor import Tensor
 from gradkiln.training import checkpoint
+from gradkiln.training.run_folder import RunFolder
 
-WEIGHTS, METRICS = "model.safetensors", "metrics.jsonl"
 # A run from a file also writes the trained model in that file's format.
 MXNET_PREFIX, TRAINED_ONNX = "trained", "trained.onnx"
 MXNET_SYMBOL, MXNET_WEIGHTS = f"{MXNET_PREFIX}-symbol.json", f"{MXNET_PREFIX}-0000.params"
-FILES = (WEIGHTS, METRICS, MXNET_SYMBOL, MXNET_WEIGHTS, TRAINED_ONNX)
+FILES = (*RunFolder.files, MXNET_SYMBOL, MXNET_WEIGHTS, TRAINED_ONNX)
 # The kinds of model besides the built-in ones. Of a function only the kind is stored, never a path to code.
 FUNCTION, MXNET, ONNX = "function", "mxnet", "onnx"
 _VERSION = 1
@@ -37,33 +41,67 @@ def as_images(x: Any) -> Any:
     return x
 
 
-@dataclass
+def first_output(outputs: Any) -> Tensor:
+    return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
+def require_writable(out: Path, overwrite: bool, folder: Path | None = None, *inputs: Path) -> None:
+    """For a command's output file. `folder` is that of the run which it reads."""
+    if out.is_dir():
+        raise FileError(f"{out} is a folder, but a file is to be written.")
+    if out.resolve() in [path.resolve() for path in (*(folder / name for name in FILES if folder), *inputs)]:
+        raise FileError(f"{out} belongs to the run or its input. Choose another file.")
+    if out.exists() and not overwrite:
+        raise FileError(f"{out} already exists. Choose another file, or pass --overwrite.")
+
+
+def shapes_by_name(
+    model: object, known: Mapping[str, Shape | None], given: Sequence[tuple[str, Shape]]
+) -> dict[str, Shape]:
+    """Of one sample for each input. `given` are the options --input-shape."""
+    names = list(known)
+    shapes = {name: shape for name, shape in known.items() if shape is not None}
+    shapes |= {name or (names[0] if len(names) == 1 else ""): shape for name, shape in given}
+    if set(shapes) != set(names):
+        wanted = "--input-shape 3,224,224" if len(names) == 1 else "--input-shape NAME=3,224,224 for each"
+        raise ArgumentError(f"{model} takes {listed(names)}. Give the shape of one sample, as in {wanted}.")
+    return shapes
+
+
+@dataclass(kw_only=True)
 class Run:
-    # None for a run from before that was recorded.
-    model: str | None
+    model: str
     # Of one sample, as the data holds it and as the model takes it.
     stored_shape: Shape
     input_shape: Shape
+    # The model's outputs, also in regression.
     classes: int
     scaling: Standardization | None
     # The type of samples that reach the model as integers.
     index_type: str | None
+    # A run has names, or else the scaling of the numbers that it predicts.
+    class_names: list[str] | None
+    targets: Standardization | None
+    reading: Mapping[str, Any]
+    # What the model's file ends in: "logits", or "probabilities".
+    gives: str = "logits"
+
+    def prepared(self, x: Array) -> Array:
+        """Samples as the model takes them."""
+        x = x if self.stored_shape == self.input_shape else as_images(x)
+        return self.scaling(x) if self.scaling else x.astype(self.index_type or float32, copy=False)
 
     def notes(self) -> dict[str, Any]:
-        scaling = {"mean": self.scaling.mean.tolist(), "std": self.scaling.std.tolist()} if self.scaling else {}
-        run = {
-            "version": _VERSION,
-            "model": self.model,
-            "stored_shape": self.stored_shape,
-            "index_type": self.index_type,
-        }
-        return {"input_shape": self.input_shape, "classes": self.classes, **scaling, "run": run}
+        own = {name: getattr(self, name) for name in ("model", "stored_shape", "index_type", "reading", "gives")}
+        run = {"version": _VERSION, **own, "targets": _numbers(self.targets) or None}
+        described = {"input_shape": self.input_shape, "classes": self.classes, "class_names": self.class_names}
+        return {**described, **_numbers(self.scaling), "run": run}
 
     @staticmethod
-    def read(folder: Path) -> tuple[Run, dict[str, Array]]:
-        """With its weights."""
-        if not (path := folder / WEIGHTS).is_file():
-            raise FileError(f"{folder} holds no run of `gradkiln train`: it has no {WEIGHTS}.")
+    def read(folder: Path, name: str) -> tuple[Run, dict[str, Array]]:
+        """With the weights in the file of this name."""
+        if not (path := folder / name).is_file():
+            raise FileError(f"{folder} holds no run of `gradkiln train` that has ended an epoch: it has no {name}.")
         arrays, notes = checkpoint.read_arrays(path)
         try:
             return _described(path, notes), checkpoint.model_part(arrays)
@@ -73,18 +111,41 @@ class Run:
             raise FileError(f"{path} was not written by `gradkiln train`, or is damaged ({error!r}).") from None
 
 
-def _described(path: Path, notes: dict[str, Any]) -> Run:
-    shape, own = _shape(notes["input_shape"]), notes.get("run", {})
-    if own.get("version", 0) > _VERSION:
-        raise FileError(f"{path} describes its run in version {own['version']}, which needs a newer gradkiln.")
+def _numbers(scaling: Standardization | None) -> dict[str, Any]:
+    return {"mean": scaling.mean.tolist(), "std": scaling.std.tolist()} if scaling else {}
+
+
+def _scaling(notes: Mapping[str, Any], shape: Shape) -> Standardization | None:
     scaling = Standardization(*(np.array(notes[key], float64) for key in ("mean", "std"))) if "mean" in notes else None
     if scaling and np.broadcast_shapes(scaling.mean.shape, scaling.std.shape, shape) != shape:
         raise ValueError("its scaling does not fit its samples")
-    model, index_type = own.get("model"), own.get("index_type")
-    if model not in (None, FUNCTION, MXNET, ONNX, *BUILT_IN) or (index_type and np.dtype(index_type).kind not in "iub"):
+    return scaling
+
+
+def _described(path: Path, notes: dict[str, Any]) -> Run:
+    own = notes["run"]
+    if own["version"] > _VERSION:
+        raise FileError(f"{path} describes its run in version {own['version']}, which needs a newer gradkiln.")
+    model, index_type, reading = own["model"], own["index_type"], own.get("reading", {"kind": "arrays"})
+    if model not in (FUNCTION, MXNET, ONNX, *BUILT_IN) or (index_type and np.dtype(index_type).kind not in "iub"):
         raise ValueError(f"it has the model {model!r} and the index type {index_type!r}")
-    (classes,) = _shape([notes["classes"]])
-    return Run(model, _shape(own.get("stored_shape", shape)), shape, classes, scaling, index_type)
+    shape, (classes,) = _shape(notes["input_shape"]), _shape([notes["classes"]])
+    if reading["kind"] == "table" and (sum(Feature(**feature).width for feature in reading["features"]),) != shape:
+        raise ValueError("its columns do not fit its samples")
+    targets = _scaling(own.get("targets") or {}, (classes,))
+    names = None if targets else list(map(str, notes.get("class_names") or range(classes)))
+    return Run(
+        model=model,
+        stored_shape=_shape(own["stored_shape"]),
+        input_shape=shape,
+        classes=classes,
+        scaling=_scaling(notes, shape),
+        index_type=index_type,
+        class_names=names,
+        targets=targets,
+        reading=reading,
+        gives=own.get("gives", "logits"),
+    )
 
 
 def _shape(sizes: Any) -> Shape:

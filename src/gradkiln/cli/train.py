@@ -1,115 +1,126 @@
 """`gradkiln train`."""
 
-import itertools
-import json
 import math
-import sys
-import time
+import re
+import zlib
 from argparse import Namespace
-from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from gradkiln import nn, optim
-from gradkiln._dtypes import Array, float32
-from gradkiln._errors import ArgumentError, DTypeError, FileError, UsageError
-from gradkiln.cli import runs
+from gradkiln import _debug, nn, optim
+from gradkiln._errors import ArgumentError
+from gradkiln._text import counted, listed, printable
+from gradkiln.cli import runs, settings
 from gradkiln.cli.job import Job
 from gradkiln.cli.models import BUILT_IN
+from gradkiln.cli.optimizers import make_optimizer
+from gradkiln.cli.preparing import prepared_data
 from gradkiln.cli.pretrained import Pretrained
-from gradkiln.cli.runs import METRICS, WEIGHTS
+from gradkiln.cli.runs import Run
 from gradkiln.cli.user_model import build_from_file
-from gradkiln.data import sources
-from gradkiln.data.batches import Standardization, batch_sizes, batches
-from gradkiln.data.sources import Samples
+from gradkiln.data.dataset import Dataset
+from gradkiln.data.loader import Loader
 from gradkiln.nn import functional as F
 from gradkiln.tensors.functions import manual_seed
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.training import checkpoint
+from gradkiln.training.fitting import Fit, described_fit
+from gradkiln.training.run_folder import RunFolder
 from gradkiln.training.trainer import Trainer
 
 
+class _Folder(RunFolder):
+    files = runs.FILES
+    resume_option, overwrite_option = "--resume", "--overwrite"
+
+
 def train(options: Namespace) -> None:
-    with Job() as job:
-        _train(options, job)
+    with Job() as job, _debug.enabling("nan") if options.debug_nan else nullcontext():
+        out = job.on_first_rank(partial(_output_folder, options))
+        with _Folder(out, resume=options.resume, overwrite=options.overwrite, ranks=job.ranks) as folder:
+            settings.complete(options, described_fit(folder) if folder.stored else None)
+            options.quiet |= job.rank > 0
+            _train(options, job, folder)
 
 
-def _train(options: Namespace, job: Job) -> None:
-    devices, out = job.devices(options.device, options.threads), job.on_first_rank(partial(_output_folder, options))
-    options.quiet |= job.rank > 0
-    training, validation = sources.load(options.data, options.val_fraction)
-    kind, stored_shape = runs.kind_of(options.model), training.x.shape[1:]
-    source, weights = _pretrained(kind, options)
-    if options.model in BUILT_IN or (source and not source.accepts(stored_shape)):
-        training, validation = _as_images(training), _as_images(validation)
-    shape, classes = training.x.shape[1:], int(max(training.y.max(), validation.y.max())) + 1
-    if classes < 2:
-        raise FileError(f"{options.data} has no label but 0, so there is nothing to learn.")
+def _train(options: Namespace, job: Job, folder: RunFolder) -> None:
+    def say(*lines: str) -> None:
+        for line in () if options.quiet else lines:
+            print(printable(line), flush=True)
 
+    devices = job.devices(options.device, options.threads)
+    source, weights = _pretrained(options)
+    training, validation, run = prepared_data(options, source, say)
     manual_seed(options.seed)
-    build = BUILT_IN.get(options.model)
-    model = (source.classifier if source else build or partial(build_from_file, options.model))(shape, classes)
-    if weights:
-        model.load_state_dict(checkpoint.model_part(checkpoint.read_arrays(weights)[0]))
+    build = source.classifier if source else BUILT_IN.get(options.model) or partial(build_from_file, options.model)
+    model = build(run.input_shape, run.classes).train()
+    if weights and not folder.stored:
+        checkpoint.load_weights(weights, model)
+
+    batches, held_out = (
+        Loader(part, options.batch_size, shuffle=part is training, seed=options.seed, comm=job.comm)
+        for part in (training, validation)
+    )
     # Batch norm cannot train on one sample, so no shard may be left with that few.
-    shards = job.size * len(devices) if any(True for _ in model.buffers()) else 1
-    optimizer, sizes = _optimizer(model, options), batch_sizes(len(training), options.batch_size, least=2 * shards)
-    cosine = options.schedule == "cosine"
-    scheduler = optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs * len(sizes)) if cosine else None
-    trainer = Trainer(model, _loss, optimizer, scheduler=scheduler, device=devices, comm=job.comm)
+    batches._fewest = 2 * (job.size * len(devices) if any(True for _ in model.buffers()) else 1)
+    numbers = {name: getattr(options, name) for name in ("lr", "momentum", "weight_decay")}
+    optimizer, steps = make_optimizer(options.optimizer, model, **numbers), options.epochs * len(batches)
+    # In closed form, so that a run that is resumed for more epochs gets a longer curve.
+    cosine = optim.lr_scheduler.LambdaLR(optimizer, lambda step: (1 + math.cos(math.pi * step / steps)) / 2)
+    loss = _classification if run.targets is None else partial(_regression, run.targets.std.astype(np.float32))
+    scheduler = cosine if options.schedule == "cosine" else None
+    trainer = Trainer(model, loss, optimizer, scheduler=scheduler, device=devices, comm=job.comm)
 
-    indices = source is not None and source.takes_integers
-    if indices and training.x.dtype.kind == "f":
-        raise DTypeError(f"{options.model} takes integers, but the samples of {options.data} are {training.x.dtype}.")
-    scaling = Standardization.fit(training.x) if options.normalize == "standard" and not indices else None
-    # A user's model may want integers as they are, as indices.
-    keep = indices or (kind == runs.FUNCTION and training.x.dtype.kind == "i" and training.x.dtype.itemsize >= 4)
-    prepare: Callable[[Array], Array] = scaling or (lambda x: x if keep else x.astype(float32))
-    index_type = training.x.dtype.name if keep and not scaling else None
-    notes = runs.Run(kind, stored_shape, shape, classes, scaling, index_type).notes()
+    counts = f"{len(training):,} training and {len(validation):,} validation samples"
+    job.require_same(f"{counts} in batches of {options.batch_size}")
+    say(*(source.remarks if source else ()), f"{counts} of shape {run.input_shape}, {_task(run)}")
+    if job.rank == 0:
+        planned = trainer.plan(*next(batches._batches(1))).memory.total
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        say(f"{parameters:,} parameters, {planned / 1e6:,.1f} MB planned, {job.describe(devices)}")
 
-    def say(text: str) -> None:
-        if not options.quiet:
-            print(text, flush=True)
-
-    for remark in source.remarks if source else ():
-        say(remark)
-    model.train()
-    job.require_same(f"{len(training):,} training and {len(validation):,} validation samples in batches of {sizes[0]}")
-    first = training.take(job.own(np.arange(sizes[0])))
-    plan = trainer.plan(prepare(first.x), first.y) if job.rank == 0 else None
-    say(f"{len(training):,} training and {len(validation):,} validation samples of shape {shape}, {classes} classes")
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    if plan:
-        say(f"{parameters:,} parameters, {plan.memory.total / 1e6:,.0f} MB planned, {job.describe(devices)}")
-
-    def write(line: dict[str, float]) -> None:
-        checkpoint.write_arrays(out / WEIGHTS, checkpoint.exact_state(model), notes)
-        if source:
-            source.save(model, shape, out)
-        with (out / METRICS).open("w" if line["epoch"] == 1 else "a") as file:
-            print(json.dumps(line), file=file)
-
-    job.on_first_rank(partial(out.mkdir, parents=True, exist_ok=True))
-    for epoch in range(1, options.epochs + 1):
-        start = time.perf_counter()
-        loss = _train_epoch(trainer, training, sizes, prepare, epoch, options, job)
-        speed = len(training) / (time.perf_counter() - start)
-        if not all(parameter.isfinite().all() for parameter in model.parameters()):
-            raise _diverged("the weights stopped being finite", epoch)
-        accuracy = _accuracy(trainer, validation, prepare, options.batch_size, job)
-        line = {"epoch": epoch, "loss": loss, "val_accuracy": accuracy, "samples_per_second": round(speed, 1)}
-        job.on_first_rank(partial(write, line))
-        say(f"epoch {epoch}/{options.epochs}: loss {loss:.4f}, val accuracy {accuracy:.2%}, {speed:,.0f} samples/s")
-    say(f"wrote {out / WEIGHTS} and {out / METRICS}")
+    folder.notes = run.notes()
+    folder.settings = {"model": run.model, **settings.deciding(options), "data": _described(training, run)}
+    if source:
+        folder.after_weights = partial(source.save, model, run.input_shape, folder.path)
+    advice = "Try a smaller --lr in a new run; --weights can start that from a checkpoint."
+    advice += " With --resume --debug-nan, the layer in which it begins is named." * (not options.debug_nan)
+    Fit(
+        trainer=trainer,
+        batches=batches,
+        epochs=options.epochs,
+        validation=held_out,
+        folder=folder,
+        maximize="val_accuracy" if run.targets is None else None,
+        checkpoint_every=options.checkpoint_every,
+        shows_progress=not options.quiet,
+        advice=advice,
+    ).run()
+    say(f"{folder.path} holds {listed(name for name in runs.FILES if (folder.path / name).exists())}")
 
 
-def _pretrained(kind: str, options: Namespace) -> tuple[Pretrained | None, Path | None]:
+def _task(run: Run) -> str:
+    if run.class_names is None:
+        return f"regression on {counted(run.classes, 'number')}"
+    named = run.class_names != list(map(str, range(run.classes)))
+    return f"{run.classes} classes" + f" ({listed(run.class_names)})" * named
+
+
+def _described(samples: Dataset, run: Run) -> str:
+    """Tells other data apart without reading it again: by some samples, all labels, and the moments of all."""
+    some = samples._samples[samples._rows[np.linspace(0, len(samples) - 1, 16).astype(int)]]
+    moments = [f"{x:.6g}" for scaling in (run.scaling, run.targets) if scaling for x in scaling.mean.flat]
+    labels = b"" if run.targets else samples._labels[samples._rows].tobytes()
+    checksum = zlib.crc32(some.tobytes() + labels + ascii([moments, run.class_names]).encode())
+    return f"{len(samples):,} samples of shape {samples.shape} with the checksum {checksum:08x}"
+
+
+def _pretrained(options: Namespace) -> tuple[Pretrained | None, Path | None]:
     """The model's file, if it has one, and the safetensors file that is still to be loaded into it."""
-    path, weights = Path(options.model), options.weights
+    kind, path, weights = runs.kind_of(options.model), Path(options.model), options.weights
     # Imported here, so that other models neither wait for them to load nor need the onnx package.
     if kind == runs.MXNET:
         from gradkiln.cli.mxnet_model import Checkpoint
@@ -126,76 +137,25 @@ def _pretrained(kind: str, options: Namespace) -> tuple[Pretrained | None, Path 
 
 
 def _output_folder(options: Namespace) -> Path:
-    if options.out is None:
-        name = Path(options.model.partition(".py:")[0]).name.removesuffix(".json").removesuffix("-symbol")
-        name = name.removesuffix(".onnx")
-        return next(path for number in itertools.count(1) if not (path := Path("runs", f"{name}-{number}")).exists())
-    if options.out.exists() and not options.out.is_dir():
-        raise FileError(f"--out must be a folder, but {options.out} is a file.")
-    if not options.overwrite and any((options.out / name).exists() for name in runs.FILES):
-        raise FileError(f"{options.out} already holds a run. Choose another folder, or pass --overwrite.")
-    return options.out
+    if options.out is not None:
+        return options.out
+    name = Path(options.model.partition(".py:")[0]).name.removesuffix(".json").removesuffix("-symbol")
+    name = name.removesuffix(".onnx")
+    earlier = (re.fullmatch(rf"{re.escape(name)}-([0-9]+)", path.name) for path in Path("runs").glob("*"))
+    latest = max((int(found[1]) for found in earlier if found), default=0)
+    return Path("runs", f"{name}-{max(latest, 1) if options.resume else latest + 1}")
 
 
-def _as_images(samples: Samples) -> Samples:
-    return Samples(runs.as_images(samples.x), samples.y)
-
-
-def _optimizer(model: nn.Module, options: Namespace) -> optim.Optimizer:
-    given = {
-        name: value for name in ("lr", "momentum", "weight_decay") if (value := getattr(options, name)) is not None
-    }
-    if options.optimizer == "sgd":
-        return optim.SGD(model.parameters(), **{"lr": 0.01, "momentum": 0.9, **given})
-    if "momentum" in given:
-        raise ArgumentError("--momentum works only with --optimizer sgd.")
-    return (optim.AdamW if options.optimizer == "adamw" else optim.Adam)(model.parameters(), **given)
-
-
-def _diverged(what: str, epoch: int) -> UsageError:
-    kept = f" The weights of epoch {epoch - 1} are kept." * (epoch > 1)
-    return UsageError(f"{what} in epoch {epoch}. Try a smaller --lr.{kept}")
-
-
-def _loss(model: nn.Module, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _classification(model: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
     logits = model(x)
-    return F.cross_entropy(logits, y), (logits.argmax(1) == y).sum()
+    return {"loss": F.cross_entropy(logits, y), "accuracy": (logits.argmax(1) == y).sum()}
 
 
-def _train_epoch(
-    trainer: Trainer,
-    samples: Samples,
-    sizes: list[int],
-    prepare: Callable[[Array], Array],
-    epoch: int,
-    options: Namespace,
-    job: Job,
-) -> float:
-    """The mean loss of the samples, each as it was when the model met it."""
-    trainer.model.train()
-    total, seen = 0.0, 0
-    with tqdm(
-        total=len(samples),
-        desc=f"epoch {epoch}/{options.epochs}",
-        unit=" samples",
-        leave=False,
-        disable=options.quiet,
-        mininterval=0.2 if sys.stderr.isatty() else 30,  # a log file needs few updates
-    ) as bar:
-        for rows in batches(sizes, np.random.default_rng([options.seed, epoch])):
-            batch = samples.take(job.own(rows))
-            loss = trainer.step(prepare(batch.x), batch.y)[0].item()
-            if not math.isfinite(loss):
-                raise _diverged(f"the loss became {loss}", epoch)
-            total, seen = total + loss * len(rows), seen + len(rows)
-            bar.set_postfix_str(f"loss {total / seen:.4f}", refresh=False)
-            bar.update(len(rows))
-    return total / seen
-
-
-def _accuracy(
-    trainer: Trainer, samples: Samples, prepare: Callable[[Array], Array], batch_size: int, job: Job
-) -> float:
-    trainer.model.eval()
-    own = (samples.take(job.own(rows)) for rows in batches(batch_sizes(len(samples), batch_size)))
-    return sum(trainer.evaluate(prepare(batch.x), batch.y)[1].item() for batch in own) / len(samples)
+def _regression(unit: np.ndarray, model: nn.Module, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+    """The labels are standardised, but the mean absolute error is in their own units."""
+    predicted = model(x).reshape(len(y), -1)
+    if predicted.shape != y.shape:
+        raise ArgumentError(
+            f"the model gives {predicted.shape[1]} numbers for each sample, but the labels have {y.shape[1]}."
+        )
+    return {"loss": F.mse_loss(predicted, y), "mae": ((predicted - y).abs() * unit).mean()}

@@ -1,1 +1,7 @@
-"""Reading labelled samples from files."""
+"""Reading labelled samples from files, and dealing them out in batches."""
+
+from gradkiln.data.dataset import Dataset
+from gradkiln.data.loader import Loader
+from gradkiln.data.sources import load
+
+__all__ = ["Dataset", "Loader", "load"]

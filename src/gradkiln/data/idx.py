@@ -9,15 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from gradkiln._dtypes import Array
 from gradkiln._errors import FileError
+from gradkiln.data import rows
+from gradkiln.data.rows import FileRows, Rows, exactly, kept, require_length
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_PIECE = 1 << 24
 
 
-def read_idx(path: Path) -> Array:
-    """Gzip is recognised by content, since browsers unpack files without renaming them."""
+def read_idx(path: Path) -> Rows:
+    """Gzip is recognised by content, since browsers unpack files without renaming them.
+
+    An array of three axes is images, and gets an axis of one channel.
+    """
     try:
         with path.open("rb") as raw:
             file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
@@ -25,18 +28,15 @@ def read_idx(path: Path) -> Array:
             if zeros or code not in _TYPES or not 0 < rank <= 8:
                 raise FileError(f"{path} is not an IDX file.")
             shape, dtype = struct.unpack(f">{rank}I", file.read(4 * rank)), np.dtype(_TYPES[code])
-            # In pieces, so that a header that claims too much costs no more memory than the file holds.
-            size, data = math.prod(shape) * dtype.itemsize, bytearray()
-            while len(data) <= size and (piece := file.read(_PIECE)):
-                data += piece
+            size, shown = math.prod(shape) * dtype.itemsize, (shape[0], 1, *shape[1:]) if rank == 3 else shape
+            if file is raw and size > rows.MOST_HELD:
+                require_length(path.stat().st_size - raw.tell(), size, path, shape)
+                return FileRows(path.open("rb"), raw.tell(), shown, dtype)
+            return kept(exactly(file, size, path, shape), shown, dtype)
     except (OSError, EOFError, zlib.error) as error:
         raise FileError(f"cannot read {path}: {error}") from None
     except struct.error:
         raise FileError(f"{path} is too short to be an IDX file.") from None
-    if len(data) != size:
-        problem = "is cut short" if len(data) < size else "has extra bytes"
-        raise FileError(f"{path} {problem}: its header gives the shape {shape}, which takes {size:,} bytes.")
-    return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
 
 
 def find_idx(folder: Path, parts: str, content: str) -> Path | None:

@@ -1,117 +1,111 @@
 """From what the user names to checked training and validation samples."""
 
-import zipfile
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from gradkiln._dtypes import Array, int64
-from gradkiln._errors import ArgumentError, FileError
-from gradkiln.data.idx import find_idx, read_idx
+from gradkiln._errors import ArgumentError, DTypeError, FileError
+from gradkiln.data import arrays, images
+from gradkiln.data.dataset import Dataset
+from gradkiln.data.tables import reading as tables
+from gradkiln.data.tables.numbers import MARKS
+from gradkiln.data.tables.text import is_table
 
-_DIGITS = Path(__file__).parent / "digits" / "digits.csv.gz"
+TASKS = ("classification", "regression")
 _USUAL_VALIDATION_SHARE = 0.2
-_MOST_CLASSES = 1_000_000
+_LARGEST_IMAGE_SIDE = 16384
+_KINDS = (
+    "a folder with a subfolder of images for each class, a CSV or TSV file, an .npz file, a folder of IDX or .npy files"
+)
 
 
-@dataclass(frozen=True)
-class Samples:
-    x: Array
-    y: Array
+def load(
+    source: str | os.PathLike[str],
+    *,
+    val_fraction: float | None = None,
+    task: str | None = None,
+    label: str | None = None,
+    ignore: str | Sequence[str] = (),
+    decimal: str | None = None,
+    encoding: str | None = None,
+    image_size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    progress: bool = True,
+) -> tuple[Dataset, Dataset]:
+    """The training and the validation samples of a folder of images, a table, a file of arrays, or `"digits"`.
 
-    def __len__(self) -> int:
-        return len(self.y)
+    Validation samples are the source's own, or else a fifth of it; `val_fraction` holds out that share in any case.
+    `task` is "classification" or "regression". A table needs `label`, the column to predict, and takes columns to
+    `ignore`, a `decimal` mark and an `encoding`. Images take an `image_size` and 1 or 3 `channels`.
+    """
+    if not isinstance(source, str | os.PathLike):
+        raise DTypeError(f"load needs a path, but got a {type(source).__name__}. A Loader takes arrays as they are.")
+    for name, value, choices in (("task", task, TASKS), ("decimal", decimal, MARKS), ("channels", channels, (1, 3))):
+        if value is not None and value not in choices:
+            raise ArgumentError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}.")
+    if val_fraction is not None and not (isinstance(val_fraction, int | float) and 0 <= val_fraction < 1):
+        raise ArgumentError(f"val_fraction must be a number from 0 to below 1, but is {val_fraction!r}.")
+    path, size = Path(source).expanduser(), _height_and_width(image_size)
+    if source != "digits" and not path.exists():
+        raise FileError(f'there is no file or folder {source}. Data is {_KINDS}, or "digits".')
 
-    def take(self, rows: Array) -> "Samples":
-        return Samples(self.x[rows], self.y[rows])
+    def refuse_options(kind: str, **options: object) -> None:
+        if given := [name for name, value in options.items() if value]:
+            raise ArgumentError(f"the option {given[0]} is for {kind}, and {source} is not that.")
 
-
-def load(source: str, validation_share: float | None = None) -> tuple[Samples, Samples]:
-    """Validation samples are the source's own, unless it has none or a share of the training samples is asked for."""
-    path = Path(source).expanduser()
-    training: Samples | None
-    if source == "digits":
-        table = np.loadtxt(_DIGITS, np.uint8, delimiter=",")
-        training, validation = _checked("digits", table[:, :64].reshape(-1, 1, 8, 8), table[:, 64]), None
-    elif path.is_dir():
-        training, validation = _from_idx(path, "train"), _from_idx(path, "t10k|test")
-    elif path.exists():
-        training, validation = _from_npz(path)
+    if source != "digits" and path.is_file() and path.suffix.lower() != ".npz" and (label or is_table(path)):
+        refuse_options("a folder of images", image_size=size, channels=channels)
+        found = [tables.dataset(path, label, task, [ignore] if isinstance(ignore, str) else ignore, decimal, encoding)]
     else:
-        raise FileError(
-            f'there is no file or folder {source}. Data is "digits", a folder of IDX files or an .npz file.'
+        refuse_options("a table", label=label, ignore=ignore, decimal=decimal, encoding=encoding)
+        if parts := _arrays(source, path):
+            refuse_options("a folder of images", image_size=size, channels=channels)
+            found = arrays.datasets(parts, task == "regression")
+        elif task == "regression":
+            raise ArgumentError(f"the folders of {source} are classes, so the task cannot be regression.")
+        else:
+            found = images.datasets(path, size, channels, progress)
+    if len(found) > 1 and val_fraction is None:
+        return found[0], found[1]
+    return _hold_out(found[0], _USUAL_VALIDATION_SHARE if val_fraction is None else val_fraction)
+
+
+def is_image_folder(source: str) -> bool:
+    path = Path(source).expanduser()
+    return source != "digits" and path.is_dir() and not arrays.lie_in(path)
+
+
+def _arrays(source: object, path: Path) -> list[arrays.Part]:
+    if source == "digits":
+        return arrays.digits()
+    if path.is_dir():
+        return arrays.in_folder(path)
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise FileError(f"{path} is a workbook. Save the table as CSV.")
+    if path.suffix.lower() != ".npz":
+        raise FileError(f"{path} is of no kind that can be read. Data is {_KINDS}.")
+    return arrays.in_npz(path)
+
+
+def _height_and_width(size: int | tuple[int, int] | None) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    pair = tuple(size) if isinstance(size, Sequence) else (size, size)
+    if len(pair) != 2 or not all(isinstance(side, int) and 0 < side <= _LARGEST_IMAGE_SIDE for side in pair):
+        raise ArgumentError(
+            f"image_size must be one or two whole numbers up to {_LARGEST_IMAGE_SIDE}, but is {size!r}."
         )
-    if training is None:
-        raise FileError(f"{path} has no IDX files named like train-images-idx3-ubyte and train-labels-idx1-ubyte.")
-    if validation is None or validation_share is not None:
-        return _hold_out(training, validation_share or _USUAL_VALIDATION_SHARE)
-    if validation.x.shape[1:] != training.x.shape[1:]:
-        shapes = f"{training.x.shape[1:]}, but validation samples of {validation.x.shape[1:]}"
-        raise FileError(f"{source} has training samples of shape {shapes}.")
-    return training, validation
+    return pair[0], pair[1]
 
 
-def _hold_out(samples: Samples, share: float) -> tuple[Samples, Samples]:
+def _hold_out(samples: Dataset, share: float) -> tuple[Dataset, Dataset]:
     """The same split for every seed, so that runs can be compared."""
+    if share == 0:
+        return samples, samples._part(np.arange(0))
     count = max(round(len(samples) * share), 1)
     if count >= len(samples):
         raise ArgumentError(f"holding out {count} of {len(samples)} samples for validation leaves none to train on.")
     rows = np.random.RandomState(0).permutation(len(samples))  # NumPy never changes this generator's stream
-    return samples.take(rows[count:]), samples.take(rows[:count])
-
-
-def _from_idx(folder: Path, part: str) -> Samples | None:
-    images, labels = find_idx(folder, part, "images"), find_idx(folder, part, "labels")
-    if images is None or labels is None:
-        if images or labels:
-            raise FileError(f"{images or labels} has no file of {'labels' if images else 'images'} beside it.")
-        return None
-    x = read_idx(images)
-    return _checked(f"{images} with {labels.name}", x[:, None] if x.ndim == 3 else x, read_idx(labels))
-
-
-def _from_npz(path: Path) -> tuple[Samples, Samples | None]:
-    if not zipfile.is_zipfile(path):
-        raise FileError(f"{path} is not a whole .npz file. Write one with numpy.savez(path, x=samples, y=labels).")
-
-    def pair(*suffixes: str) -> Samples | None:
-        for suffix in suffixes:
-            x, y = names.get(f"x{suffix}"), names.get(f"y{suffix}")
-            if x and y:
-                return _checked(f"{path} ({x} and {y})", np.asarray(file[x]), np.asarray(file[y]))
-            if x or y:
-                raise FileError(f"{path} has {x or y}, but no {'y' if x else 'x'}{suffix}.")
-        return None
-
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            names = {name.lower(): name for name in file.files}
-            training, validation = pair("", "_train"), pair("_val", "_valid", "_validation", "_test")
-    except FileError:
-        raise
-    except Exception as error:  # zipfile, zlib and NumPy's header parser each have several kinds for a damaged file
-        raise FileError(f"cannot read {path}: {error}") from None
-    if training is None:
-        raise FileError(f"{path} needs arrays named x and y, but has {', '.join(names.values()) or 'none'}.")
-    return training, validation
-
-
-def _checked(source: str, x: Array, y: Array) -> Samples:
-    def refuse(problem: str) -> FileError:
-        return FileError(f"{source}: {problem}")
-
-    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biuf":
-        raise refuse(f"samples and labels must be numbers, but are {x.dtype} and {y.dtype}.")
-    x, y = x[:, None] if x.ndim == 1 else x, y[:, 0] if y.shape[1:] == (1,) else y
-    if y.ndim != 1:
-        raise refuse(f"the labels must be one class number for each sample, but have shape {y.shape}.")
-    if x.shape[:1] != y.shape or not x.size:
-        raise refuse(f"there are {len(y)} labels for samples of shape {x.shape}.")
-    if x.dtype.kind == "f" and not (finite := np.isfinite(x).reshape(len(x), -1).all(1)).all():
-        raise refuse(f"sample {finite.argmin()} holds NaN or infinity.")
-    if not (valid := (y >= 0) & (y < _MOST_CLASSES) & (y == np.floor(y))).all():
-        raise refuse(
-            f"sample {valid.argmin()} has the label {y[valid.argmin()]}, but classes are numbered 0, 1, 2, ..."
-        )
-    return Samples(x, y.astype(int64))
+    return samples._part(rows[count:]), samples._part(rows[:count])

@@ -1,5 +1,6 @@
 """A recording in Graphviz's DOT language."""
 
+from gradkiln._text import printable
 from gradkiln.execution.recording import Recording
 from gradkiln.graph.graph import Input
 from gradkiln.graph.node import Node, ancestors
@@ -9,7 +10,7 @@ from gradkiln.ops.views import Detach, Identity
 def _quoted(*lines: str) -> str:
     """Whatever a name holds stays text. Graphviz would also read entities such as `&lt;`."""
     escapes = {"\\": "\\\\", '"': '\\"', "&": "&amp;"}
-    shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines if line)
+    shown = map(printable, filter(None, lines))
     return '"' + "\\n".join("".join(escapes.get(c, c) for c in line) for line in shown) + '"'
 
 

@@ -1,7 +1,8 @@
 """Evaluates nodes in NumPy: the oracle for every backend, the constant folder, and operations outside a trace."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,15 +11,27 @@ from gradkiln.graph.node import Node, ancestors
 from gradkiln.graph.recurrence import Carried, End, Final, Loop, Scopes, Stacked, results_by_end, step_operator
 
 
-def evaluate(roots: Sequence[Node], inputs: Mapping[Node, Array], *, in_float64: bool = False) -> list[Array]:
+def evaluate(
+    roots: Sequence[Node],
+    inputs: Mapping[Node, Array],
+    *,
+    in_float64: bool = False,
+    observe: Callable[[Node, Array], None] | None = None,
+) -> list[Array]:
+    """`observe` is shown each value, and that of a node in a loop at every step."""
+
     def conform(node: Node, array: Array) -> Array:
         array = np.asarray(array)
         assert array.shape == node.shape, (node.op, array.shape, node.shape)
-        return array.astype(float64 if in_float64 and node.dtype.kind == "f" else node.dtype, copy=False)
+        array = array.astype(float64 if in_float64 and node.dtype.kind == "f" else node.dtype, copy=False)
+        if observe:
+            observe(node, array)
+        return array
 
     nodes = ancestors(roots, lambda node: node not in inputs)
     uses = Counter([*roots, *(operand for node in nodes for operand in node.inputs)])
     arrays = {node: conform(node, inputs[node]) for node in uses if node in inputs}
+    step = partial(evaluate, in_float64=in_float64, observe=observe)
     results, scopes = results_by_end(nodes), Scopes()
     if results:
         steps = {end.inputs[0] for end in results}
@@ -27,7 +40,7 @@ def evaluate(roots: Sequence[Node], inputs: Mapping[Node, Array], *, in_float64:
         for node in nodes:
             if isinstance(node.op, End):
                 loop = Loop(node, results[node], scopes)
-                arrays.update({x: conform(x, array) for x, array in _run(loop, arrays, in_float64).items()})
+                arrays.update({x: conform(x, array) for x, array in _run(loop, arrays, step).items()})
             elif node not in arrays:
                 arrays[node] = conform(node, node.op.reference(node, [arrays[x] for x in node.inputs]))
                 for operand in node.inputs:
@@ -37,14 +50,14 @@ def evaluate(roots: Sequence[Node], inputs: Mapping[Node, Array], *, in_float64:
     return [arrays[root] for root in roots]
 
 
-def _run(loop: Loop, outside: Mapping[Node, Array], in_float64: bool) -> dict[Node, Array]:
+def _run(loop: Loop, outside: Mapping[Node, Array], step: Callable[..., list[Array]]) -> dict[Node, Array]:
     lengths = outside[loop.step.inputs[0]] if loop.step.inputs else np.array([loop.count])
     states = {state: outside[state.inputs[0]] for state in loop.states}
     taken = [result for result in loop.results if not isinstance(result.op, Final)]
     sums = {x: np.zeros(x.shape, float64 if x.dtype.kind == "f" else x.dtype) for x in taken}
     roots = [*loop.states.values(), *(result.inputs[0] for result in taken)]
     for time in range(lengths.max())[:: -1 if step_operator(loop.step).reverse else 1]:
-        values = iter(evaluate(roots, {**outside, **states, loop.step: np.array(time)}, in_float64=in_float64))
+        values = iter(step(roots, {**outside, **states, loop.step: np.array(time)}))
         for state, value in zip(loop.states, values, strict=False):
             assert isinstance(state.op, Carried)
             if state.op.rows is not None:

@@ -50,34 +50,42 @@ class Executor:
 
     @property
     def arg_dict(self) -> dict[str, NDArray]:
+        """The arguments, by name."""
         return self._arguments
 
     @property
     def grad_dict(self) -> dict[str, NDArray | None]:
+        """The gradient of each argument, or None where it has none."""
         return self._gradients
 
     @property
     def aux_dict(self) -> dict[str, NDArray]:
+        """The auxiliary states, by name."""
         return self._states
 
     @property
     def output_dict(self) -> dict[str, NDArray]:
+        """The outputs, by name."""
         return self._outputs
 
     @property
     def arg_arrays(self) -> list[NDArray]:
+        """In the order of `list_arguments`."""
         return FixedList(self._arguments.values())
 
     @property
     def grad_arrays(self) -> list[NDArray | None]:
+        """In the order of `list_arguments`, with None where there is no gradient."""
         return FixedList(self._gradients.values())
 
     @property
     def aux_arrays(self) -> list[NDArray]:
+        """In the order of `list_auxiliary_states`."""
         return FixedList(self._states.values())
 
     @property
     def outputs(self) -> list[NDArray]:
+        """In the order of `list_outputs`."""
         return FixedList(self._outputs.values())
 
     def forward(self, /, is_train: bool = False, **inputs: Any) -> list[NDArray]:

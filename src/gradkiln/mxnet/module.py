@@ -104,30 +104,37 @@ class Module:
 
     @property
     def symbol(self) -> Symbol:
+        """The graph that it runs."""
         return self._symbol
 
     @property
     def binded(self) -> bool:
+        """Whether `bind` has been called."""
         return bool(self._executors)
 
     @property
     def data_names(self) -> list[str]:
+        """The arguments that take samples."""
         return list(self._data_names)
 
     @property
     def label_names(self) -> list[str]:
+        """The arguments that take labels."""
         return list(self._label_names)
 
     @property
     def output_names(self) -> list[str]:
+        """Those of its symbol."""
         return self._symbol.list_outputs()
 
     @property
     def data_shapes(self) -> list[DataDesc]:
+        """The name and present shape of each argument that takes samples."""
         return self._current(self._data)
 
     @property
     def label_shapes(self) -> list[DataDesc] | None:
+        """The same for labels, or None if it is bound without any."""
         return self._current(self._labels) or None
 
     # These two are private in MXNet, but its model zoo's programs pass them to `bind`.
@@ -142,6 +149,7 @@ class Module:
 
     @property
     def output_shapes(self) -> list[tuple[str, Shape]]:
+        """The name and present shape of each output."""
         return [(name, x.shape) for name, x in zip(self.output_names, self._executor.outputs, strict=True)]
 
     def _current(self, descriptions: Sequence[DataDesc]) -> list[DataDesc]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from gradkiln import _debug
 from gradkiln._errors import OutOfMemoryError
@@ -21,6 +21,7 @@ from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.cpu_runner import CpuRunner, scratch_bytes
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.gpu_runner import GpuRunner
+from gradkiln.runtime.nan_search import NanSearch
 from gradkiln.runtime.report import Intermediate, Kernel, Memory, Plan, Profile
 from gradkiln.runtime.runner import Feed, Runner
 from gradkiln.runtime.storage import Storage
@@ -49,6 +50,7 @@ class Program:
         self._scratch_bytes = scratch_bytes(schedule, self._backend) if isinstance(self._backend, CpuBackend) else 0
         self._read_by: dict[int, list[Storage]] = {}
         self._runner: Runner | None = None
+        self._nan_search = NanSearch(graph, self._inputs, self._states) if _debug.enabled("nan") else None
         _debug.show("plan", lambda: repr(self.plan()))
 
     def _bill(self, also_held: Iterable[Storage] = ()) -> Memory:
@@ -119,11 +121,16 @@ class Program:
         if queues.pending:
             queues.settle(self.use())
         with self._arena.lock:
-            runner = self._runner or self._load()
-            if phase == 0:
-                self._arena.user = None
-                runner.feed(values)
-            return runner.run(phase)
+            if self._nan_search:
+                return self._nan_search.run(values, phase, partial(self._run, values, phase))
+            return self._run(values, phase)
+
+    def _run(self, values: Sequence[Feed], phase: int) -> list[Storage]:
+        runner = self._runner or self._load()
+        if phase == 0:
+            self._arena.user = None
+            runner.feed(values)
+        return runner.run(phase)
 
     def profile(self, values: Sequence[Feed]) -> Profile:
         """Time each kernel of the first phase. State is left as it was."""

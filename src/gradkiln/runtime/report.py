@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gradkiln._files import replace_file
+from gradkiln._text import printable, table
 from gradkiln.runtime.ceilings import Ceilings
 
 _TRACED = ("algorithm", "flops", "bytes_read", "bytes_written", "compute_share", "bandwidth_share")
@@ -117,8 +118,8 @@ class Plan:
             )
             for name, kernels in [*layers.items(), ("total", everything)]
         ]
-        table = _table(("layer", "algorithms", "kernels", "MFLOP", "read", "written"), rows, text_columns=2)
-        return f"{table}\nmemory: {self.memory}\nat most {_size(self._live_bytes)} of the arena is live at once"
+        layers_table = table(("layer", "algorithms", "kernels", "MFLOP", "read", "written"), rows, text_columns=2)
+        return f"{layers_table}\nmemory: {self.memory}\nat most {_size(self._live_bytes)} of the arena is live at once"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -168,7 +169,7 @@ class Profile:
             for x in dict.fromkeys(kernel._ceilings for kernel in self.kernels)
             if x
         ]
-        return "\n".join([_table(header, [*rows, row("total", "", self.kernels)], text_columns=2), *limits])
+        return "\n".join([table(header, [*rows, row("total", "", self.kernels)], text_columns=2), *limits])
 
 
 def _layer_of(kernel: Kernel) -> str:
@@ -185,7 +186,7 @@ def _algorithms(kernels: Sequence[Kernel]) -> str:
 
 
 def _label(layer: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in layer) or "(outside layers)"
+    return printable(layer) or "(outside layers)"
 
 
 def _size(nbytes: int) -> str:
@@ -193,11 +194,3 @@ def _size(nbytes: int) -> str:
         if nbytes >= scale:
             return f"{nbytes / scale:,.1f} {unit}"
     return f"{nbytes} B"
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join(
-        "  ".join(cell.ljust(widths[n]) if n < text_columns else cell.rjust(widths[n]) for n, cell in enumerate(row))
-        for row in (header, *rows)
-    )

@@ -14,6 +14,7 @@ import sys
 import sysconfig
 from collections import Counter, UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -44,6 +45,22 @@ class Watched:
     def __delattr__(self, name: str) -> None:
         object.__delattr__(self, name)
         Changes.count += 1
+
+
+# A token for each piece of such work that is running, and one that is replaced whenever one starts.
+_beside: set[object] = set()
+_latest_beside = [object()]
+
+
+@contextmanager
+def beside_traces() -> Iterator[None]:
+    """For work in another thread, whose draws from a global generator a trace must not take for its own."""
+    token = _latest_beside[0] = object()
+    _beside.add(token)
+    try:
+        yield
+    finally:
+        _beside.discard(token)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -131,6 +148,7 @@ class Watch:
             for module in (random, np.random, sys.modules.get("torch"))
             if module is not None
         ]
+        self._global_generators, self._quiet_since = len(self._generators), None if _beside else _latest_beside[0]
         self._own_packages = {"__main__"}
         self._objects: list[tuple[Any, set[str]]] = []  # each with the names already looked up on it
 
@@ -162,7 +180,8 @@ class Watch:
 
     def after_tracing(self, undo: bool) -> None:
         """Forget the logs and counters that the function only writes. With `undo`, put modules' attributes back."""
-        if drawn := next((fact for fact in self._generators if not fact.holds()), None):
+        generators = self._generators[0 if self._quiet_since is _latest_beside[0] else self._global_generators :]
+        if drawn := next((fact for fact in generators if not fact.holds()), None):
             raise UsageError(
                 f"the function draws from {drawn.label}, which would happen only once, while compiling. "
                 "Use gk.rand or gk.randn, or draw outside and pass the result in."

@@ -1,7 +1,8 @@
-"""Weights and checkpoints as safetensors files. docs/training.md describes the format."""
+"""Weights and checkpoints as safetensors files. docs/runs.md describes the format."""
 
 import json
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,10 +26,19 @@ _OPTIMIZER, _EXTRA = ".optimizer/", ".extra/"
 def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Array], notes: Mapping[str, Any]) -> None:
     """The file is replaced in one step, so a crash or a full disk leaves the old one whole."""
     try:
-        description = json.dumps({"version": FORMAT_VERSION, **notes}, default=_plain_number)
+        notes = json.loads(json.dumps({**notes, "version": FORMAT_VERSION}, default=_plain_number))
     except TypeError as error:
         raise ArgumentError(f"the options of the optimizer or scheduler cannot be saved: {error}") from None
+    description = json.dumps({**notes, "crc32": _checksum(arrays, notes)})
     replace_file(Path(path), [safetensors.numpy.save(dict(arrays), {"gradkiln": description})])
+
+
+def _checksum(arrays: Mapping[str, Array], notes: Mapping[str, Any]) -> int:
+    layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in sorted(arrays)]
+    checksum = zlib.crc32(json.dumps([notes, layout], sort_keys=True).encode())
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].ravel().view(np.uint8).data, checksum)
+    return checksum
 
 
 def _plain_number(value: object) -> Any:
@@ -48,7 +58,18 @@ def read_arrays(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[st
         raise FileError(f"cannot read {path} as a safetensors file: {error}") from None
     if newer:
         raise FileError(f"{path} has format version {notes['version']}, which needs a newer gradkiln.")
+    if "crc32" in notes and notes.pop("crc32") != _checksum(arrays, notes):
+        raise FileError(f"{path} is damaged: its contents do not match their checksum.")
     return arrays, notes
+
+
+def load_weights(path: str | os.PathLike[str], model: Module) -> None:
+    """From a file of weights or a checkpoint."""
+    weights = model_part(read_arrays(path)[0])
+    try:
+        model.load_state_dict(weights)
+    except Error as error:
+        raise FileError(f"{path} does not fit this model: {error.args[0]}") from None
 
 
 def model_part(arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -71,13 +92,10 @@ def exact_state(module: Module) -> dict[str, Array]:
     return {name: np.array(x.array, arithmetic_type(x.dtype), order="C") for name, x in storages.items()}
 
 
-def save(
-    path: str | os.PathLike[str],
-    model: Module,
-    optimizer: Optimizer,
-    scheduler: LRScheduler | None,
-    extra: Mapping[str, Module],
-) -> None:
+def snapshot(
+    model: Module, optimizer: Optimizer, scheduler: LRScheduler | None, extra: Mapping[str, Module]
+) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and the notes of a checkpoint."""
     arrays, optimizer_state = exact_state(model), optimizer.state_dict()
     for number, slots in optimizer_state["state"].items():
         arrays.update({f"{_OPTIMIZER}{number}/{name}": array for name, array in slots.items()})
@@ -88,7 +106,7 @@ def save(
         "scheduler": scheduler and {"kind": type(scheduler).__name__, "state": scheduler.state_dict()},
         "random": {"seed": generator.seed, "calls": generator.calls},
     }
-    write_arrays(path, arrays, notes)
+    return arrays, notes
 
 
 def restore(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gradkiln._errors import ArgumentError, DTypeError, UsageError
@@ -237,14 +238,60 @@ class Trainer:
             found, call = self._find(self._steps, batch, keywords, to_run=False)
             return found.program.profile(found.inputs(call))
 
+    def fit(
+        self,
+        batches: Iterable[Any],
+        epochs: int = 1,
+        *,
+        validation: Iterable[Any] | None = None,
+        out: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        maximize: str | None = None,
+        load_best: bool = False,
+        on_epoch: Callable[[dict[str, Any]], Any] | None = None,
+        checkpoint_every: float = 60,
+        progress: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Take a `step` on each batch of any re-iterable, `epochs` times over. Gives each epoch's metrics.
+
+        A batch is a tuple of arguments or a dict of keywords. `validation` is evaluated after each epoch. The folder
+        `out` gets the last and the best weights, metrics, learning curves, and a checkpoint after each epoch and
+        every `checkpoint_every` seconds. A run there is continued with `resume`, or replaced with `overwrite`.
+
+        The best epoch has the lowest loss, or the highest value of the metric `maximize`. With `load_best` the model
+        ends with its weights. `on_epoch` is given each epoch's metrics, and ends the run by returning True.
+        """
+        from gradkiln.training.fitting import Fit  # its progress bar and loaders take a while to load
+        from gradkiln.training.run_folder import RunFolder
+
+        refuse_inside_trace("A trainer")
+        if out is None and (resume or overwrite):
+            raise ArgumentError("resume and overwrite need out, the folder of the run.")
+        folder = None if out is None else RunFolder(Path(out), resume=resume, overwrite=overwrite, ranks=self._ranks)
+        fit = Fit(
+            trainer=self,
+            batches=batches,
+            epochs=epochs,
+            validation=validation,
+            folder=folder,
+            maximize=maximize,
+            load_best=load_best,
+            on_epoch=on_epoch,
+            checkpoint_every=checkpoint_every,
+            shows_progress=bool(progress),
+        )
+        with folder or nullcontext():
+            return fit.run()
+
     def save(self, path: str | os.PathLike[str], *, extra: Mapping[str, Module] | None = None) -> None:
         """Write weights, optimizer, schedule and random state to a safetensors file, with any `extra` modules.
 
         Every rank calls it, and the first writes.
         """
         with self._arena.calls:
-            write = partial(checkpoint.save, path, self._model, self._optimizer, self._scheduler, extra or {})
-            self._on_first_rank("save", write)
+            state = partial(checkpoint.snapshot, self._model, self._optimizer, self._scheduler, extra or {})
+            self._on_first_rank("save", lambda: checkpoint.write_arrays(path, *state()))
 
     def load(self, path: str | os.PathLike[str], *, extra: Mapping[str, Module] | None = None) -> None:
         """Read what `save` wrote. After an error nothing has changed. Every rank calls it, and the first reads."""

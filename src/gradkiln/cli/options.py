@@ -1,0 +1,47 @@
+"""Parsing the values of options."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any
+
+from gradkiln._dtypes import Shape
+
+AddArgument = Callable[..., object]
+
+
+def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if accepts(value := kind(text)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+count = _number(int, "a whole number from 1 up", lambda n: n >= 1)
+seed = _number(int, "a whole number from 0 up", lambda n: n >= 0)
+amount = _number(float, "a number from 0 up", lambda x: 0 <= x < math.inf)
+share = _number(float, "a number between 0 and 1", lambda x: 0 < x < 1)
+
+
+def sizes(text: str) -> Shape:
+    return tuple(count(size) for size in text.replace("x", ",").split(",") if size)
+
+
+def named_shape(text: str) -> tuple[str, Shape]:
+    name, _, shape = text.rpartition("=")
+    return name, sizes(shape)
+
+
+def add_table_arguments(add: AddArgument) -> None:
+    add("--decimal", choices=[".", ","], metavar="MARK", help="a table's decimal mark, where its numbers do not tell")
+    add("--encoding", metavar="NAME", help="of a table, such as cp1252; default: UTF-8, or what a byte-order mark says")
+
+
+def add_run_arguments(add: AddArgument) -> None:
+    add("--model", metavar="MODEL", help="the file.py:function that the run was trained from")
+    add("--best", action="store_true", help="take the weights of the run's best epoch, not of its last")

@@ -1,0 +1,118 @@
+"""A folder of images with a subfolder for each class."""
+
+import math
+import os
+import statistics
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from gradkiln._dtypes import float32, int64, uint8
+from gradkiln._errors import FileError
+from gradkiln._text import counted, listed
+from gradkiln.data.dataset import Dataset
+from gradkiln.data.decoding import SUFFIXES, Header, ImageRows, header_of
+from gradkiln.data.rows import Rows, in_pieces, kept
+
+_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_LONGEST_SIDE = 224
+# More than this is decoded anew in every epoch.
+_MOST_DECODED = 4 << 30
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name))
+
+
+def find_images(folder: Path, strays: list[Path]) -> list[Path]:
+    """At any depth. Other files are added to `strays`."""
+
+    def refuse(error: OSError) -> None:
+        raise FileError(f"cannot read {error.filename}: {error.strerror}.")
+
+    images, seen = list[Path](), set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in seen  # links can form a circle
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not _is_hidden(name))
+        for path in (Path(parent, name) for name in sorted(files) if is_new and not _is_hidden(name)):
+            (images if path.suffix.lower() in SUFFIXES else strays).append(path)
+    return images
+
+
+def remark_on(strays: Sequence[Path]) -> list[str]:
+    kinds = listed(
+        f"{count:,} {kind or 'without a suffix'}" for kind, count in Counter(x.suffix.lower() for x in strays).items()
+    )
+    return [f"left out {counted(len(strays), 'file')} ({kinds}), such as {stray}" for stray in strays[:1]]
+
+
+def _by_class(folder: Path, strays: list[Path]) -> dict[str, list[Path]]:
+    strays += sorted(path for path in folder.iterdir() if not path.is_dir() and not _is_hidden(path.name))
+    classes: dict[str, list[Path]] = {}
+    for path in _subfolders(folder):
+        # macOS spells accented letters in two parts. A name may also hold bytes that are no text.
+        name = unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="backslashreplace"))
+        if images := find_images(path, strays):
+            classes.setdefault(name, []).extend(images)
+    return classes
+
+
+def _parts(folder: Path, strays: list[Path]) -> list[dict[str, list[Path]]]:
+    """The folder's classes, or those in its `train` and validation folders."""
+    named = {path.name.lower(): path for path in _subfolders(folder)}
+    training = named.get("train") or named.get("training")
+    if training is None or not _subfolders(training):
+        return [_by_class(folder, strays)]
+    others = (_by_class(named[name], []) for name in _VALIDATION_NAMES if name in named)
+    return [_by_class(training, strays), *filter(None, [next(filter(None, others), None)])]
+
+
+def _usual_size(headers: Sequence[Header]) -> tuple[int, int]:
+    height, width = (statistics.median_low(sizes) for sizes in zip(*(header[:2] for header in headers), strict=True))
+    shrink = min(_LONGEST_SIDE / max(height, width), 1)
+    return max(round(height * shrink), 1), max(round(width * shrink), 1)
+
+
+def datasets(folder: Path, size: tuple[int, int] | None, channels: int | None, progress: bool) -> list[Dataset]:
+    strays: list[Path] = []
+    parts = _parts(folder, strays)
+    classes = sorted(parts[0])
+    if len(classes) < 2:
+        found = f"only {classes[0]!r}" if classes else "none"
+        raise FileError(
+            f"{folder} needs a subfolder of images for each of two or more classes, but has {found}.\n"
+            "A folder may instead hold IDX files named like train-images-idx3-ubyte, or x.npy and y.npy."
+        )
+    if unknown := sorted(parts[-1].keys() - parts[0].keys()):
+        raise FileError(f"{folder} has validation images of {listed(unknown)}, but none to train on.")
+    paths = [[path for name in sorted(part) for path in part[name]] for part in parts]
+    headers = [header_of(path) for part in paths for path in part]
+    shape = (channels or (1 if all(header.is_grey for header in headers) else 3), *(size or _usual_size(headers)))
+    dtype = float32 if any(header.is_deep for header in headers) else uint8
+    remarks = remark_on(strays)
+    if resized := sum(header[:2] != shape[1:] for header in headers):
+        remarks.append(f"resized {counted(resized, 'image')} to a height of {shape[1]} and a width of {shape[2]}")
+
+    numbers, found_sets = {name: number for number, name in enumerate(classes)}, []
+    for part, files in zip(parts, paths, strict=True):
+        labels = np.array([numbers[name] for name in sorted(part) for _ in part[name]], int64)
+        samples = _decoded(ImageRows(files, shape, dtype), progress)
+        found_sets.append(Dataset(samples, labels, classes, {"kind": "images"}, remarks))
+    return found_sets
+
+
+def _decoded(images: ImageRows, progress: bool) -> Rows:
+    if math.prod(images.shape) * images.dtype.itemsize > _MOST_DECODED:
+        return images
+    pieces = in_pieces(np.arange(images.shape[0]), images.shape[1:])
+    shown = tqdm(pieces, "reading images", leave=False, delay=2, disable=None if progress else True)
+    return kept(map(images.__getitem__, shown), images.shape, images.dtype)

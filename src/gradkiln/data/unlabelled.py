@@ -1,0 +1,74 @@
+"""Samples to predict on, read in the way in which a dataset was."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradkiln._dtypes import Array, Shape, float32
+from gradkiln._errors import ArgumentError, FileError
+from gradkiln.data import arrays, images, npz
+from gradkiln.data.decoding import SUFFIXES, ImageRows
+from gradkiln.data.idx import read_idx
+from gradkiln.data.rows import Rows, in_pieces
+from gradkiln.data.tables import reading as tables
+from gradkiln.data.tables.text import is_table
+
+# What tells the samples apart, and the samples.
+Run = tuple[Sequence[object], Array]
+
+
+def samples(
+    source: str, reading: Mapping[str, Any], shape: Shape, decimal: str | None, encoding: str | None, remarks: list[str]
+) -> tuple[str, Iterator[Run]]:
+    """The name of what tells samples apart, and runs of them. `shape` is that of one."""
+    path = Path(source).expanduser()
+    if source != "digits" and not path.exists():
+        raise FileError(f"there is no file or folder {source}.")
+    is_array_file = path.suffix.lower() in (".npz", ".npy")
+    if reading["kind"] == "table" and path.is_file() and not is_array_file:
+        return "line", tables.samples_like(reading, path, decimal, encoding, remarks)
+    if is_table(path):
+        raise FileError(f"{source} is a table, but the run was trained on {reading['kind']}.")
+    if decimal or encoding:
+        raise ArgumentError(f"the options decimal and encoding are for a table, and {source} is not that.")
+    if source == "digits":
+        x = arrays.digits()[0][1]
+    elif path.is_dir() or path.suffix.lower() in SUFFIXES:
+        return "file", _images(path, shape, remarks)
+    else:
+        x = arrays.checked_samples(source, _array(path))
+    return "sample", _in_shape(source, x, shape)
+
+
+def _array(path: Path) -> Rows:
+    if path.suffix.lower() == ".npy":
+        return npz.read_npy(path)
+    if path.suffix.lower() != ".npz":
+        return read_idx(path)
+    names = npz.array_names(path)
+    name = next((names[key] for key in ("x", "x_test", *(names if len(names) == 1 else ())) if key in names), None)
+    if name is None:
+        raise FileError(f"{path} needs an array named x, but has {', '.join(names.values()) or 'none'}.")
+    return npz.read_member(path, name)
+
+
+def _in_shape(source: str, x: Rows, shape: Shape) -> Iterator[Run]:
+    """Axes of length 1 may come and go."""
+    if [size for size in x.shape[1:] if size > 1] != [size for size in shape if size > 1]:
+        raise FileError(f"{source} has samples of shape {x.shape[1:]}, but the run was trained on {shape}.")
+    for rows in in_pieces(np.arange(x.shape[0]), shape):
+        yield rows.tolist(), x[rows].reshape(len(rows), *shape)
+
+
+def _images(path: Path, shape: Shape, remarks: list[str]) -> Iterator[Run]:
+    if len(shape) != 3 or shape[0] not in (1, 3):
+        raise FileError(f"images are read as (channels, height, width), but the run was trained on samples of {shape}.")
+    strays: list[Path] = []
+    if not (files := images.find_images(path, strays) if path.is_dir() else [path]):
+        raise FileError(f"{path} holds no images.")
+    remarks += images.remark_on(strays)
+    decoded = ImageRows(files, shape, float32)
+    for rows in in_pieces(np.arange(len(files)), shape):
+        yield [files[row].relative_to(path) if path.is_dir() else path for row in rows], decoded[rows]

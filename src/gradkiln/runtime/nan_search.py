@@ -1,0 +1,84 @@
+"""`GRADKILN_DEBUG=nan`: a run that gives NaN is undone, and repeated in the interpreter to find where that began."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from gradkiln._dtypes import Array, is_float
+from gradkiln._errors import DivergenceError
+from gradkiln.graph.graph import Graph, Input
+from gradkiln.graph.interpreter import evaluate
+from gradkiln.graph.node import Node, ancestors
+from gradkiln.graph.recurrence import Loop, Scopes, results_by_end
+from gradkiln.runtime.runner import Feed
+from gradkiln.runtime.storage import Storage
+
+
+def _has_nan(array: Array) -> bool:
+    return is_float(array.dtype) and bool(np.isnan(array).any())
+
+
+def _has_infinity(array: Array) -> bool:
+    return is_float(array.dtype) and bool(np.isinf(array).any())
+
+
+class NanSearch:
+    def __init__(self, graph: Graph, inputs: Sequence[Node], states: Mapping[Node, Storage]) -> None:
+        self._graph, self._inputs, self._states = graph, inputs, states
+        # The arguments, and the state as it was before the first phase that has written it.
+        self._given: dict[Node, Array] = {}
+
+    def run(self, values: Sequence[Feed], phase: int, run: Callable[[], list[Storage]]) -> list[Storage]:
+        if phase == 0:
+            arrays = (x.array if isinstance(x, Storage) else x for x in values)
+            self._given = {node: np.array(x, node.dtype) for node, x in zip(self._inputs, arrays, strict=True)}
+        results, writes = self._graph.phases[phase].outputs, self._graph.phases[phase].writes
+        before = {node: self._states[node].array.copy() for node in writes}
+        self._given = before | self._given
+        outputs = run()
+        # An infinite result may be meant. Infinite state would only turn into NaN in the next step.
+        spoiled = [node for node, output in zip(results, outputs, strict=True) if _has_nan(output.array)]
+        for node, value in writes.items():
+            after = self._states[node].array
+            spoiled += [value] * (_has_nan(after) or (_has_infinity(after) and not _has_infinity(before[node])))
+        if not spoiled:
+            return outputs
+        for node, array in before.items():
+            self._states[node].write(array)
+        raise DivergenceError(f"{self._explanation(spoiled[0])}\nNo weight or statistic has changed.")
+
+    def _explanation(self, root: Node) -> str:
+        inputs = {node: storage.array for node, storage in self._states.items()} | self._given
+        # For each value that is not finite: whether it holds NaN, where that began, and where it stopped being finite.
+        causes: dict[Node, tuple[bool, Node, Node]] = {}
+        loops = [Loop(*ends, Scopes()) for ends in results_by_end(ancestors([root])).items()]
+        carried = {state: [value] for loop in loops for state, value in loop.states.items()}
+
+        def observe(node: Node, array: Array) -> None:
+            is_nan = _has_nan(array)
+            if (is_nan or _has_infinity(array)) and not (node in causes and causes[node][0] >= is_nan):
+                sources = [*node.inputs, *carried.get(node, ())]
+                earlier = sorted((causes[x] for x in sources if x in causes), key=lambda cause: not cause[0])
+                was_nan, start, overflow = earlier[0] if earlier else (False, node, node)
+                causes[node] = is_nan, start if was_nan or not is_nan else node, overflow
+
+        for node, array in inputs.items():
+            observe(node, array)
+        evaluate([root], inputs, observe=observe)
+        if root not in causes:
+            return f"{self._named(root)} gave a value that is not finite, which rounding alone must have caused."
+        is_nan, start, overflow = causes[root]
+        if not is_nan:
+            return f"infinity first appeared in {self._named(overflow)}."
+        return (
+            f"NaN first appeared in {self._named(start)}."
+            + f" It came from infinity in {self._named(overflow)}." * (overflow is not start)
+        )
+
+    def _named(self, node: Node) -> str:
+        if isinstance(node.op, Input):
+            reader = next((x for x in self._graph.nodes() if node in x.inputs and x.origin.layer), None)
+            kind = f"a {node.op.role}" if node.op.role else "an argument"
+            return f"{kind} of shape {node.shape}" + (f', which layer "{reader.origin.layer}" reads' if reader else "")
+        place = f'layer "{node.origin.layer}"' if node.origin.layer else "the code outside the layers"
+        return f"{'the backward pass of ' * node.origin.backward}{place}, in the operator {node.op.name}"

@@ -1,0 +1,297 @@
+"""The loop of `Trainer.fit`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradkiln._dtypes import Array
+from gradkiln._errors import ArgumentError, DivergenceError, DTypeError, FileError
+from gradkiln._text import listed
+from gradkiln.data.loader import Loader
+from gradkiln.tensors import trees
+from gradkiln.tensors.generator import generator
+from gradkiln.tensors.host import is_array
+from gradkiln.training import checkpoint, progress
+from gradkiln.training.metrics import Tally
+from gradkiln.training.run_folder import CHECKPOINT, RunFolder
+from gradkiln.training.stopping import StopRequest
+
+if TYPE_CHECKING:
+    from gradkiln.training.trainer import Trainer
+
+_VERSION = 1
+# Checkpoints inside an epoch take at most this share of the time.
+_WRITING_SHARE = 0.05
+_STOP, _DUE, _FLAGS = 1, 2, 4
+
+
+@dataclass
+class _Place:
+    """How far a run has come. `tally` is of the epoch that follows `history`."""
+
+    history: list[dict[str, Any]] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    data_seed: int | None = None
+    stopped_early: bool = False
+
+
+class _Stopped(Exception):
+    pass
+
+
+@dataclass(kw_only=True)
+class Fit:
+    trainer: Trainer
+    batches: Iterable[Any]
+    epochs: int
+    validation: Iterable[Any] | None
+    folder: RunFolder | None
+    maximize: str | None
+    load_best: bool = False
+    on_epoch: Callable[[dict[str, Any]], Any] | None = None
+    checkpoint_every: float
+    shows_progress: bool
+    # What to do about a run that has diverged.
+    advice: str = "Try a smaller learning rate. GRADKILN_DEBUG=nan names the layer in which it begins."
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.epochs, int) or self.epochs < 1:
+            raise ArgumentError(f"epochs must be a whole number from 1 up, but is {self.epochs!r}.")
+        if not (isinstance(self.checkpoint_every, int | float) and self.checkpoint_every >= 0):
+            raise ArgumentError(f"checkpoint_every must be a number of seconds, but is {self.checkpoint_every!r}.")
+        for name, batches in (
+            ("batches", self.batches),
+            ("validation", () if self.validation is None else self.validation),
+        ):
+            _require_batches(name, batches, self.epochs)
+        self._ranks, self._place, self._request = self.trainer._ranks, _Place(), StopRequest()
+        self.shows_progress &= not (self._ranks and self._ranks.rank)
+        self._best: dict[str, Array] = {}
+
+    def run(self) -> list[dict[str, Any]]:
+        if self.folder and self.folder.stored:
+            self._resume(self.folder)
+        elif isinstance(self.batches, Loader):
+            self._place.data_seed = self.batches._own_seed()
+        place, model = self._place, self.trainer.model
+        # A model may hold infinities on purpose, as in a mask.
+        self._exempt = _not_finite(checkpoint.exact_state(model))
+        self._due = time.monotonic() + self.checkpoint_every
+        with self._request, _modes_kept(model):
+            if not model.training:
+                model.train()
+            try:
+                while len(place.history) < self.epochs and not place.stopped_early:
+                    self._epoch()
+            except _Stopped:
+                self._write_checkpoint()
+                self._say(f"stopped. {self.folder.resume_option} goes on from here." if self.folder else "stopped.")
+                if self._request.made is None:  # it was another rank's
+                    raise KeyboardInterrupt from None
+        if self.load_best:
+            model.load_state_dict(self.folder.best_weights() if self.folder else self._best)
+        return place.history
+
+    def _say(self, text: str) -> None:
+        if self.shows_progress:
+            print(text, flush=True)
+
+    # An epoch
+
+    def _epoch(self) -> None:
+        place, start = self._place, time.monotonic() - self._place.tally.seconds
+        self._train(len(place.history) + 1)
+        weights = checkpoint.exact_state(self.trainer.model)
+        self._require_finite(weights)
+        if self.folder and not self.folder.has_checkpoint:
+            self._write_checkpoint()  # so that the other files never stand without one
+        speed = round(place.tally.samples / max(place.tally.seconds, 1e-9), 1)
+        line = {"epoch": len(place.history) + 1, **place.tally.means(), **self._validate(), "samples_per_second": speed}
+        is_best = all(self._score(line) < self._score(earlier) for earlier in [*place.history, None])
+        place.history, place.tally = [*place.history, line], Tally()
+        is_best |= len(place.history) == 1
+        if self.folder:
+            self.folder.write_epoch(weights, place.history, is_best)
+        elif is_best and self.load_best:
+            self._best = weights
+        left = (time.monotonic() - start) * (self.epochs - len(place.history))
+        self._say(progress.summary(line, self.epochs, left, is_best and self.validation is not None))
+        place.stopped_early = self.on_epoch is not None and self.on_epoch(dict(line)) is True
+        self._write_checkpoint()
+
+    def _train(self, epoch: int) -> None:
+        tally, last = self._place.tally, time.perf_counter()
+        bar = progress.Bar(f"epoch {epoch}/{self.epochs}", self.batches, tally, self.shows_progress)
+        with closing(bar):
+            for batch in _from(self.batches, epoch, tally.batches):
+                result, samples, flags = self._call(self.trainer.step, batch)
+                if not math.isfinite(loss := tally.add(result, samples)):
+                    raise self._diverged(f"the loss became {loss} in batch {tally.batches}")
+                tally.seconds += time.perf_counter() - last
+                bar.update()
+                if flags & _STOP:
+                    raise _Stopped
+                if flags & _DUE:
+                    self._write_checkpoint()
+                last = time.perf_counter()
+        if not tally.batches:
+            raise ArgumentError(f"there are no batches in epoch {epoch}.")
+
+    def _validate(self) -> dict[str, float | None]:
+        if self.validation is None:
+            return {}
+        tally, draws = Tally(), generator.calls
+        bar = progress.Bar("validating", self.validation, tally, self.shows_progress)
+        with closing(bar), _modes_kept(self.trainer.model):
+            self.trainer.model.eval()
+            try:
+                for batch in _from(self.validation, 1, 0):
+                    result, samples, flags = self._call(self.trainer.evaluate, batch)
+                    tally.add(result, samples)
+                    bar.update()
+                    if flags & _STOP:
+                        raise _Stopped
+            finally:
+                generator.calls = draws  # so that validating changes nothing in training
+        return tally.means("val_")
+
+    def _call(self, method: Callable[..., Any], batch: Any) -> tuple[Any, int, int]:
+        """Its result, the samples of all ranks, and what any of them wants."""
+        result = (
+            method(**batch)
+            if isinstance(batch, Mapping)
+            else method(*batch if isinstance(batch, tuple | list) else [batch])
+        )
+        leaves: list[Any] = []
+        trees.flatten(dict(batch) if isinstance(batch, Mapping) else batch, leaves)
+        samples = next((len(leaf) for leaf in leaves if is_array(leaf) and len(getattr(leaf, "shape", ()))), 1)
+        flags = _STOP * (self._request.made is not None) + _DUE * (time.monotonic() >= self._due)
+        if not self._ranks:
+            return result, samples, flags
+        with self._ranks.calls.together("fit") as vote:
+            vote.own = samples * _FLAGS + flags
+        return result, sum(x // _FLAGS for x in vote.of_all), int(np.bitwise_or.reduce(vote.of_all)) % _FLAGS
+
+    def _score(self, line: Mapping[str, Any] | None) -> tuple[float, float]:
+        """The lower, the better. The loss decides between equals."""
+        if line is None:
+            return math.inf, math.inf
+        if self.maximize is not None and self.maximize not in line:
+            raise ArgumentError(f"there is no metric {self.maximize!r} to maximize. There are {listed(line)}.")
+        first, loss = line[self.maximize] if self.maximize else 0, line.get("val_loss", line["loss"])
+        return math.inf if first is None else -first, math.inf if loss is None else loss
+
+    # Checkpoints
+
+    def _diverged(self, what: str) -> DivergenceError:
+        kept = (
+            f" {self.folder.path / CHECKPOINT} is the last good state."
+            if self.folder and self.folder.has_checkpoint
+            else ""
+        )
+        return DivergenceError(f"{what} of epoch {len(self._place.history) + 1}.{kept}\n{self.advice}")
+
+    def _require_finite(self, arrays: Mapping[str, Array]) -> None:
+        if spoiled := sorted(_not_finite(arrays) - self._exempt, key=lambda name: name.startswith(".")):
+            raise self._diverged(f"{spoiled[0]} stopped being finite by batch {self._place.tally.batches}")
+
+    def _settings(self, folder: RunFolder) -> dict[str, Any]:
+        own = (
+            {"samples": self.batches._count, "batch size": self.batches._size}
+            if isinstance(self.batches, Loader)
+            else {}
+        )
+        return json.loads(json.dumps(folder.settings or own))
+
+    def _write_checkpoint(self) -> None:
+        start, trainer = time.monotonic(), self.trainer
+        if self.folder:
+            arrays, notes = checkpoint.snapshot(trainer.model, trainer.optimizer, trainer.scheduler, {})
+            self._require_finite(arrays)
+            own = {"version": _VERSION, "settings": self._settings(self.folder), "epochs": self.epochs}
+            self.folder.write_checkpoint(arrays, {**notes, "fit": {**own, **asdict(self._place)}})
+        pause = self.checkpoint_every and max(self.checkpoint_every, (time.monotonic() - start) / _WRITING_SHARE)
+        self._due = time.monotonic() + pause
+
+    def _resume(self, folder: RunFolder) -> None:
+        assert folder.stored is not None
+        (arrays, notes), path, trainer = folder.stored, folder.path / CHECKPOINT, self.trainer
+        stored = described_fit(folder)
+        try:
+            place = _Place(
+                list(stored["history"]), Tally(**stored["tally"]), stored["data_seed"], stored["stopped_early"]
+            )
+        except (KeyError, TypeError) as error:
+            raise FileError(f"{path} is damaged: its description is incomplete ({error!r}).") from None
+        for name, value in self._settings(folder).items():
+            if (was := stored["settings"].get(name, value)) != value:
+                raise FileError(f"{path} belongs to another run: its {name} is {was}, and this one's is {value}.")
+        if len(place.history) + bool(place.tally.batches) > self.epochs:
+            raise ArgumentError(f"{path} is already past the end of epoch {self.epochs}.")
+        checkpoint.restore(path, arrays, notes, trainer.model, trainer.optimizer, trainer.scheduler, {})
+        self._place, folder.stored = place, None
+        if isinstance(self.batches, Loader) and place.data_seed is not None:
+            self.batches._seed = place.data_seed
+        if len(place.history) == self.epochs or place.stopped_early:
+            self._say(f"the run in {folder.path} has already ended, after epoch {len(place.history)}")
+        else:
+            self._say(f"resuming epoch {len(place.history) + 1} after batch {place.tally.batches}")
+
+
+def described_fit(folder: RunFolder) -> dict[str, Any]:
+    """What the folder's checkpoint says of its run: among other things its `settings` and `epochs`."""
+    assert folder.stored is not None
+    stored, path = folder.stored[1].get("fit"), folder.path / CHECKPOINT
+    if not (isinstance(stored, dict) and isinstance(stored.get("version"), int)):
+        raise FileError(f"{path} does not say where in the data it was written, so no run can be resumed from it.")
+    if stored["version"] > _VERSION:
+        raise FileError(f"{path} describes its run in version {stored['version']}, which needs a newer gradkiln.")
+    if not (isinstance(stored.get("settings"), dict) and isinstance(stored.get("epochs"), int)):
+        raise FileError(f"{path} is damaged: its description is incomplete.")
+    return stored
+
+
+def _require_batches(name: str, batches: Any, epochs: int) -> None:
+    is_pair_of_arrays = isinstance(batches, tuple) and bool(batches) and all(map(is_array, batches))
+    is_dataset = not isinstance(batches, Iterable) and hasattr(batches, "__getitem__")
+    if is_pair_of_arrays or is_dataset or is_array(batches):
+        raise DTypeError(f"{name} must give batches, but this gives samples. Pass gk.data.Loader({name}, batch_size).")
+    if not isinstance(batches, Iterable) or isinstance(batches, str | Mapping):
+        raise DTypeError(
+            f"{name} must be an iterable of batches, such as a list or a Loader, but is a {type(batches).__name__}."
+        )
+    if isinstance(batches, Iterator) and epochs > 1:
+        raise DTypeError(
+            f"{name} is an iterator, which is used up after one epoch. Pass a list, a Loader or another re-iterable."
+        )
+
+
+def _from(batches: Iterable[Any], epoch: int, skipped: int) -> Iterator[Any]:
+    if isinstance(batches, Loader):
+        return batches._batches(epoch, skipped)
+    if hasattr(batches, "set_epoch"):
+        batches.set_epoch(epoch)
+    return itertools.islice(batches, skipped, None)
+
+
+def _not_finite(arrays: Mapping[str, Array]) -> set[str]:
+    return {name for name, array in arrays.items() if not np.isfinite(array).all()}
+
+
+@contextmanager
+def _modes_kept(model: Any) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode

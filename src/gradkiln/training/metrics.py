@@ -1,0 +1,37 @@
+"""Means over an epoch of what the loss function returns."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradkiln.tensors.tensor import Tensor
+
+
+@dataclass
+class Tally:
+    """A float is a mean over its batch, and an integer a count. Both end up as means over all samples."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    samples: int = 0
+    batches: int = 0
+    seconds: float = 0.0
+
+    def add(self, result: Any, samples: int) -> float:
+        """Gives the batch's loss."""
+        items = (
+            result.items()
+            if isinstance(result, dict)
+            else enumerate(result if isinstance(result, tuple | list) else [result])
+        )
+        (_, loss), *others = items
+        named = [("loss", loss), *((key if isinstance(key, str) else f"metric_{key}", x) for key, x in others)]
+        for name, value in named:
+            if isinstance(value, Tensor) and value.numel() == 1:
+                self.sums[name] = self.sums.get(name, 0) + value.item() * (samples if value.is_floating_point() else 1)
+        self.samples, self.batches = self.samples + samples, self.batches + 1
+        return float(loss.item())
+
+    def means(self, prefix: str = "") -> dict[str, float | None]:
+        """None for one that is not finite, which JSON cannot hold."""
+        means = {name: total / max(self.samples, 1) for name, total in self.sums.items()}
+        return {prefix + name: mean if math.isfinite(mean) else None for name, mean in means.items()}

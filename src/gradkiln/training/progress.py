@@ -1,0 +1,60 @@
+"""What a run shows while it trains."""
+
+import sys
+from collections.abc import Sized
+from typing import Any
+
+from tqdm import tqdm
+
+from gradkiln._text import printable
+from gradkiln.data.loader import Loader
+from gradkiln.training.curves import Line
+from gradkiln.training.metrics import Tally
+
+# Seconds. A log file needs few updates.
+_LOG_INTERVAL = 30
+
+
+class Bar:
+    """On standard error. It counts samples if their number is known, and else batches."""
+
+    def __init__(self, title: str, batches: Any, tally: Tally, shown: bool) -> None:
+        self._tally, self._by_samples = tally, isinstance(batches, Loader)
+        total = sum(batches._sizes()) if self._by_samples else len(batches) if isinstance(batches, Sized) else None
+        is_log = not (sys.stderr and sys.stderr.isatty())
+        self._bar = tqdm(
+            desc=title,
+            total=total,
+            initial=self._done(),
+            unit=" samples" if self._by_samples else " batches",
+            leave=False,
+            disable=not shown,
+            mininterval=_LOG_INTERVAL if is_log else 0.2,
+            delay=_LOG_INTERVAL if is_log else 0,
+        )
+
+    def _done(self) -> int:
+        return self._tally.samples if self._by_samples else self._tally.batches
+
+    def update(self) -> None:
+        self._bar.set_postfix_str(f"loss {self._tally.sums['loss'] / max(self._tally.samples, 1):.4f}", refresh=False)
+        self._bar.update(self._done() - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _shown(name: str, value: float | None) -> str:
+    if value is None:
+        return "nan"
+    if name.endswith("accuracy") and 0 <= value <= 1:
+        return f"{value:.2%}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def summary(line: Line, epochs: int, seconds_left: float, is_best: bool) -> str:
+    names = [name for name in line if name not in ("epoch", "samples_per_second")]
+    parts = [f"{printable(name.replace('val_', 'val ', 1))} {_shown(name, line[name])}" for name in names]
+    parts += [f"{line['samples_per_second']:,.0f} samples/s"]
+    parts += [f"{tqdm.format_interval(seconds_left)} left"] * (line["epoch"] != epochs)
+    return f"epoch {line['epoch']}/{epochs}: {', '.join(parts)}" + " (best)" * is_best

@@ -1,0 +1,121 @@
+"""The folder of a run.
+
+Its checkpoint alone says how far the run has come, and is written after the other files. So a run that is killed in
+between does some work again, and writes the same files again.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from gradkiln._dtypes import Array
+from gradkiln._errors import FileError
+from gradkiln._files import remove_leftovers, replace_file
+from gradkiln.runtime.ranks import Ranks
+from gradkiln.training import checkpoint, curves
+
+CHECKPOINT, WEIGHTS, BEST = "checkpoint.safetensors", "model.safetensors", "best.safetensors"
+METRICS, CURVES = "metrics.jsonl", "curves.svg"
+
+Stored = tuple[dict[str, Array], dict[str, Any]]
+
+
+class RunFolder:
+    """Locked in its `with` block, where `stored` is any checkpoint to go on from. Only the first rank writes."""
+
+    files: Sequence[str] = (CHECKPOINT, WEIGHTS, BEST, METRICS, CURVES)
+    # How the user asks for the two.
+    resume_option, overwrite_option = "resume=True", "overwrite=True"
+
+    def __init__(self, path: Path, *, resume: bool, overwrite: bool, ranks: Ranks | None) -> None:
+        self.path, self._resume, self._overwrite, self._ranks = path, resume, overwrite, ranks
+        self.stored: Stored | None = None
+        self.has_checkpoint = False
+        # What must be the same for a run to go on, and what the weights' metadata says.
+        self.settings: dict[str, Any] = {}
+        self.notes: dict[str, Any] = {}
+        self.after_weights: Callable[[], None] = lambda: None
+        self._cleanup = contextlib.ExitStack()
+
+    def _on_first_rank(self, work: Callable[[], Any]) -> Any:
+        return self._ranks.from_first("use the run's folder", work) if self._ranks else work()
+
+    def __enter__(self) -> Self:
+        try:
+            self.stored = self._on_first_rank(self._open)
+        except BaseException:
+            self._cleanup.close()
+            raise
+        self.has_checkpoint = self.stored is not None
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
+
+    def _open(self) -> Stored | None:
+        if self.path.exists() and not self.path.is_dir():
+            raise FileError(f"a run needs a folder, but {self.path} is a file.")
+        self._lock()
+        present = [name for name in self.files if (self.path / name).exists()]
+        remove_leftovers(self.path, self.files)
+        if self._resume and CHECKPOINT in present:
+            return checkpoint.read_arrays(self.path / CHECKPOINT)
+        if present and not self._overwrite:
+            more = f"go on with it with {self.resume_option}, " if CHECKPOINT in present else ""
+            lack = f", but no {CHECKPOINT} to resume from" if self._resume else ""
+            raise FileError(
+                f"{self.path} already holds a run{lack}. Choose another folder, {more}or pass {self.overwrite_option}."
+            )
+        return None
+
+    def _lock(self) -> None:
+        missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            handle = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise FileError(f"cannot make the folder {self.path}: {error.strerror}.") from None
+        self._cleanup.callback(os.close, handle)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):  # others mean that the file system has no locks
+                raise FileError(f"another run is writing to {self.path} at this moment.") from None
+        else:
+            self._cleanup.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked child may hold the handle too
+        self._cleanup.callback(_remove_if_empty, missing)
+        if not os.access(self.path, os.W_OK):
+            raise FileError(f"cannot write in the folder {self.path}.")
+
+    def write_checkpoint(self, arrays: Mapping[str, Array], notes: Mapping[str, Any]) -> None:
+        def write() -> None:
+            checkpoint.write_arrays(self.path / CHECKPOINT, arrays, notes)
+            for name in () if self.has_checkpoint else set(self.files) - {CHECKPOINT}:
+                (self.path / name).unlink(missing_ok=True)  # of the run that is being overwritten
+
+        self._on_first_rank(write)
+        self.has_checkpoint = True
+
+    def write_epoch(self, weights: Mapping[str, Array], history: Sequence[curves.Line], is_best: bool) -> None:
+        def write() -> None:
+            for name in [WEIGHTS] + [BEST] * is_best:
+                checkpoint.write_arrays(self.path / name, weights, {**self.notes, "epoch": len(history)})
+            self.after_weights()
+            replace_file(self.path / CURVES, [curves.draw(history).encode()])
+            replace_file(self.path / METRICS, (f"{json.dumps(line)}\n".encode() for line in history))
+
+        self._on_first_rank(write)
+
+    def best_weights(self) -> dict[str, Array]:
+        return self._on_first_rank(lambda: checkpoint.read_arrays(self.path / BEST)[0])
+
+
+def _remove_if_empty(folders: Sequence[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
