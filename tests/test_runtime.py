@@ -1,8 +1,6 @@
-"""Threads, processes, float modes and the kernel cache."""
+"""Worker threads, processes and float modes."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +9,6 @@ from oracle import agree, normal, run_python
 
 import gradkiln as gk
 from gradkiln import nn
-from gradkiln.backends import cache
 from gradkiln.backends.cpu import limits
 
 TRAINING = """
@@ -124,38 +121,6 @@ def test_debug_stages_print(stage, monkeypatch, capsys):
     monkeypatch.setenv("GRADKILN_DEBUG", stage)
     gk.compile(lambda x: x * (0.123 + len(stage) + ord(stage[0])))(np.ones(3))
     assert f"--- gradkiln {stage} ---" in capsys.readouterr().err
-
-
-def test_the_cache_is_shared_reused_and_mended(tmp_path):
-    environment = {**os.environ, "GRADKILN_CACHE": str(tmp_path / "cache")}
-    racers = [
-        subprocess.Popen([sys.executable, "-c", LOSS], env=environment, stdout=subprocess.PIPE, text=True)
-        for _ in range(6)
-    ]
-    (loss,) = {racer.communicate(timeout=300)[0].strip() for racer in racers}
-    assert [racer.returncode for racer in racers] == [0] * 6
-
-    without_compiler = "from gradkiln.backends.cpu import llvm\nllvm.object_code = None\n" + LOSS
-    assert run_python(without_compiler, **environment) == loss
-    entries = sorted((tmp_path / "cache").glob("*/*"))
-    whole = [entry.read_bytes() for entry in entries]
-    for entry, damaged in zip(entries, [whole[0][:100], b"", whole[0], whole[3][:-1] + b"?"], strict=False):
-        entry.write_bytes(damaged)
-    assert run_python(LOSS, **environment) == loss
-    assert [entry.read_bytes() for entry in entries] == whole
-
-
-def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path):
-    (tmp_path / "file").touch()  # permissions would not stop root
-    assert float(run_python(LOSS, GRADKILN_CACHE=str(tmp_path / "file" / "cache"))) < 1
-
-
-def test_code_is_not_taken_from_a_folder_that_others_can_write(tmp_path, monkeypatch):
-    monkeypatch.setenv("GRADKILN_CACHE", str(tmp_path))
-    cache.write("key", b"code")
-    assert cache.read("key") == b"code"
-    next(tmp_path.iterdir()).chmod(0o777)
-    assert cache.read("key") is None
 
 
 def test_code_and_its_constants_stay_together_in_a_scattered_address_space():

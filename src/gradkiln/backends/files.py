@@ -1,8 +1,17 @@
-"""Where caches lie on disk, and how their files are written."""
+"""Where caches lie on disk, whom they are trusted from, and how their files are read and written."""
 
+import contextlib
 import os
+import stat
 import tempfile
+import warnings
+from functools import cache
 from pathlib import Path
+
+from gradkiln.backends import eviction
+
+# Entries of another format lie in another folder, and are simply compiled again.
+CODE, TIMINGS = "v1", "profiles"
 
 
 def cache_root() -> Path:
@@ -12,7 +21,7 @@ def cache_root() -> Path:
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
-    """Other processes see the old file or the new one, and never half of one."""
+    """Other processes see the old file or the new one, and never half of one. Its mode is 0600."""
     handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
     try:
         with os.fdopen(handle, "wb") as file:
@@ -21,3 +30,62 @@ def write_atomically(path: Path, contents: bytes) -> None:
     except OSError:
         os.unlink(temporary)
         raise
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Root can change any file, so nothing is gained by doubting its own, such as those in a container's image."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & 0o022
+
+
+@cache
+def _warn_once(folder: Path) -> None:
+    warnings.warn(
+        f"gradkiln does not use the cache in {folder}, since another user owns that folder or can write to it. "
+        "Set GRADKILN_CACHE to a folder of your own, or to one that does not exist yet.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+
+
+def _trusted_folder(kind: str, *, make: bool) -> Path:
+    root = cache_root()
+    for folder in (root, root / kind):
+        if make:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_private(status := folder.stat()):
+            if stat.S_ISDIR(status.st_mode):
+                _warn_once(folder)
+            raise PermissionError(folder)
+    return root / kind
+
+
+def read_entry(kind: str, name: str) -> bytes:
+    """Empty unless it is there, and no other user can have written it."""
+    if not eviction.size_limit():
+        return b""
+    try:
+        path = _trusted_folder(kind, make=False) / name
+        # The file itself is asked once it is open, so that it cannot be exchanged in between.
+        with open(path, "rb", opener=lambda path, flags: os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+            status = os.fstat(file.fileno())
+            if not (stat.S_ISREG(status.st_mode) and _is_private(status)):
+                return b""
+            with contextlib.suppress(OSError):  # a cache that is read-only
+                os.utime(file.fileno())  # marks it as used; many file systems keep no access times
+            return file.read()
+    except OSError:
+        return b""
+
+
+def write_entry(kind: str, name: str, contents: bytes) -> bool:
+    """Whether it was written."""
+    if not eviction.can_hold(len(contents)):
+        return False
+    try:
+        folder = _trusted_folder(kind, make=True)
+        write_atomically(folder / name, contents)
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):
+        eviction.count_new_entry(folder.parent, (CODE, TIMINGS), len(contents))
+    return True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import struct
 import threading
 import warnings
@@ -11,9 +13,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyopencl as cl
+from pyopencl.characterize import has_src_build_cache
 
 from gradkiln._dtypes import Array
 from gradkiln._errors import DeviceError, OutOfMemoryError
+from gradkiln.backends import cache
 from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend
 from gradkiln.backends.gpu.dialects import ENTRY, OPENCL
 from gradkiln.backends.opencl.float64 import OPENCL_WITH_SOFT_FLOAT64, SoftFloat64
@@ -62,14 +66,26 @@ class OpenClBackend(GpuBackend):
                 self._pending.popleft().wait()
 
     def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Any]:
-        """All in one program, since a driver takes long to start its compiler. Drivers keep their own cache."""
+        """All in one program, since a driver takes long to start its compiler."""
         options = ["-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         with self.checked(), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program = cl.Program(self._context, "\n".join([self.dialect.prelude, *sources.values()])).build(options)
+            program = self._build("\n".join([self.dialect.prelude, *sources.values()]), options)
         return {name: (program, name) for name in sources}
+
+    def _build(self, text: str, options: list[str]) -> cl.Program:
+        """For a driver without a cache, ours stands in. PyOpenCL's has neither a limit nor checksums."""
+        if has_src_build_cache(self._device):
+            return cl.Program(self._context, text).build(options)
+        key = "opencl" + hashlib.sha256(f"{self.identity} {options}\n{text}".encode()).hexdigest()
+        if binary := cache.read(key):
+            with contextlib.suppress(cl.Error):  # some drivers refuse their own binaries
+                return cl.Program(self._context, [self._device], [binary]).build(options)
+        program = cl.Program(self._context, text).build(options, cache_dir=False)  # type: ignore[arg-type]
+        cache.write(key, bytes(program.get_info(cl.program_info.BINARIES)[0]))
+        return program
 
     def new_buffer(self, nbytes: int) -> cl.Buffer | None:
         try:

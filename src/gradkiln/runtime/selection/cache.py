@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gradkiln._errors import DTypeError, FileError
-from gradkiln.backends.files import cache_root, write_atomically
+from gradkiln.backends.files import TIMINGS, cache_root, read_entry, write_atomically, write_entry
 from gradkiln.runtime.selection.descriptor import Descriptor
 
 _FORMAT, _VERSION = "gradkiln profiles", 1
@@ -72,7 +72,7 @@ class ProfileCache:
 
     @property
     def _folder(self) -> Path:
-        return self._chosen_folder or cache_root() / "profiles"
+        return self._chosen_folder or cache_root() / TIMINGS
 
     def _path(self, key: str) -> Path:
         # A file for each problem, so that processes that time different ones lose nothing of each other's.
@@ -80,21 +80,35 @@ class ProfileCache:
 
     def _find(self, key: str) -> list[Timing]:
         """Quickest first."""
-        return self._unwritten.get(key) or (_read(self._path(key)).get(key, []) if self._persistent else [])
+        return self._unwritten.get(key) or (self._read(self._path(key)).get(key, []) if self._persistent else [])
 
     def _add(self, key: str, timings: Iterable[Timing]) -> None:
         merged = _in_order({timing.descriptor: timing for timing in (*self._find(key), *timings)}.values())
         self._unwritten[key] = merged
         Additions.count += 1
-        if self._persistent:
-            with contextlib.suppress(OSError):
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                write_atomically(self._path(key), _encode({key: merged}))
-                self._unwritten.pop(key, None)
+        if self._persistent and self._write(self._path(key), _encode({key: merged})):
+            self._unwritten.pop(key, None)
+
+    def _read(self, path: Path) -> dict[str, list[Timing]]:
+        """The default folder is under the rules of the whole cache. One that the user has chosen is the user's."""
+        try:
+            return _decode(path.read_bytes() if self._chosen_folder else read_entry(TIMINGS, path.name))
+        except OSError:
+            return {}
+
+    def _write(self, path: Path, contents: bytes) -> bool:
+        if self._chosen_folder is None:
+            return write_entry(TIMINGS, path.name, contents)
+        try:
+            self._chosen_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(path, contents)
+        except OSError:
+            return False
+        return True
 
     def _everything(self) -> dict[str, list[Timing]]:
         paths = sorted(self._folder.glob("*.json")) if self._persistent else []
-        return {key: timings for path in paths for key, timings in _read(path).items()} | self._unwritten
+        return {key: timings for path in paths for key, timings in self._read(path).items()} | self._unwritten
 
 
 def _in_order(timings: Iterable[Timing]) -> list[Timing]:
@@ -104,13 +118,6 @@ def _in_order(timings: Iterable[Timing]) -> list[Timing]:
 def _encode(problems: dict[str, list[Timing]]) -> bytes:
     entries = {key: list(map(asdict, timings)) for key, timings in problems.items()}
     return json.dumps({"format": _FORMAT, "version": _VERSION, "problems": entries}, indent=1).encode() + b"\n"
-
-
-def _read(path: Path) -> dict[str, list[Timing]]:
-    try:
-        return _decode(path.read_bytes())
-    except OSError:
-        return {}
 
 
 def _decode(contents: bytes) -> dict[str, list[Timing]]:

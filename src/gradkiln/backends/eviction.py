@@ -1,0 +1,96 @@
+"""Keeps the disk cache within its size limit, by deleting the entries that were used longest ago.
+
+Listing a full cache takes long, so the processes that share it keep a tally: a file that has one byte for each block
+in use. Appending to it needs no lock, and the folders are listed only when it passes the limit.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gradkiln._errors import ArgumentError
+
+_DEFAULT_LIMIT = 1 << 30
+_BLOCK = 4096
+# Deleting more than is needed makes listing rare.
+_SHARE_KEPT = 0.75
+_TALLY = "gradkiln-tally"
+# Entries, and what a killed process was writing. The cache may lie among a user's own files.
+_OWN_NAME = re.compile(r"[a-z]*[0-9a-f]{40,}(\.json)?|tmp\w{8}\.tmp")
+
+
+def size_limit() -> int:
+    """In bytes."""
+    text = os.environ.get("GRADKILN_CACHE_SIZE", "").strip()
+    if not text:
+        return _DEFAULT_LIMIT
+    if not (match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", text.upper())):
+        raise ArgumentError(f'GRADKILN_CACHE_SIZE must be a number of bytes, or like "500M" or "2G", but is {text!r}.')
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def _blocks(nbytes: int) -> int:
+    return max(-(-nbytes // _BLOCK), 1)
+
+
+def can_hold(nbytes: int) -> bool:
+    """A larger entry would push out all others, and then itself."""
+    return _blocks(nbytes) <= size_limit() // _BLOCK * _SHARE_KEPT
+
+
+def count_new_entry(root: Path, folders: Sequence[str], nbytes: int) -> None:
+    limit = size_limit() // _BLOCK
+    tally = os.open(root / _TALLY, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+    try:
+        # A new tally knows nothing of the entries that are there already.
+        unknown = not os.fstat(tally).st_size
+        os.write(tally, bytes(_blocks(nbytes)))
+        # It looks again afterwards, since others go on writing meanwhile and leave the deleting to this process.
+        while (unknown or os.fstat(tally).st_size > limit) and _lock(tally):
+            try:
+                before = os.fstat(tally).st_size
+                left = _trim([root / folder for folder in folders], limit)
+                os.ftruncate(tally, left + max(os.fstat(tally).st_size - before, 0))
+            finally:
+                with contextlib.suppress(OSError):
+                    fcntl.flock(tally, fcntl.LOCK_UN)  # closing would not do if a forked child has the file too
+            if left > limit:
+                return  # they cannot be deleted
+            unknown = False
+    finally:
+        os.close(tally)
+
+
+def _lock(tally: int) -> bool:
+    """It never waits, since the holder may have been stopped."""
+    try:
+        fcntl.flock(tally, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)  # some file systems have no locks
+    return True
+
+
+def _entries(folder: Path) -> Iterator[tuple[int, int, str]]:
+    """Each one's time of last use, blocks and path."""
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        for entry in listing:
+            if _OWN_NAME.fullmatch(entry.name):
+                with contextlib.suppress(OSError):
+                    status = entry.stat(follow_symlinks=False)
+                    yield status.st_mtime_ns, _blocks(status.st_size), entry.path
+
+
+def _trim(folders: Sequence[Path], limit: int) -> int:
+    """Gives the blocks that are left."""
+    entries = sorted(entry for folder in folders for entry in _entries(folder))
+    left = sum(blocks for _, blocks, _ in entries)
+    for _, blocks, path in entries:
+        if left <= limit * _SHARE_KEPT:
+            break
+        with contextlib.suppress(OSError):
+            Path(path).unlink(missing_ok=True)
+            left -= blocks
+    return left
