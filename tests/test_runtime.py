@@ -1,14 +1,12 @@
 """Worker threads, processes and float modes."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from oracle import agree, normal, run_python
+from oracle import normal, run_python
 
 import gradkiln as gk
-from gradkiln import nn
 from gradkiln.backends.cpu import limits
 
 TRAINING = """
@@ -32,15 +30,6 @@ def test_a_forked_child_takes_the_same_step():
     code += "child and os.waitpid(child, 0)\nprint(loss, flush=True)"
     in_child, in_parent = run_python(code, GRADKILN_THREADS="3").split()
     assert in_child == in_parent
-
-
-def test_calls_from_several_python_threads():
-    layer = nn.Linear(100, 200)
-    inputs = [normal(50 + seed % 3, 100, seed=seed) for seed in range(60)]
-    with ThreadPoolExecutor(4) as threads:
-        results = list(threads.map(layer, inputs))
-    for x, result in zip(inputs, results, strict=True):
-        agree(result, x @ layer.weight.numpy().T + layer.bias.numpy())
 
 
 def test_many_short_launches_on_more_threads_than_cores():

@@ -39,14 +39,17 @@ def ready_for_choice(graph: Graph) -> Graph:
 def _without_collecting() -> Iterator[None]:
     """The passes make many objects and few cycles, and each collection would walk the whole graph."""
     global _paused
-    was_enabled = gc.isenabled()
-    _paused |= was_enabled
-    gc.disable()
+    # Only a thread that will turn it on again turns it off. Otherwise two at once could leave it off for good.
+    if not gc.isenabled():
+        yield
+        return
     try:
+        _paused = True
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            _collect_again()
+        gc.enable()
+        _paused = False
 
 
 def _collect_again() -> None:

@@ -14,11 +14,13 @@ from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.limits import usable_cores, usable_memory
 from gradkiln.backends.gpu.backend import GpuBackend
 from gradkiln.backends.gpu.found import Found
+from gradkiln.backends.locks import ForkSafe
 
 _MOST_THREADS = 1024
 # CUDA comes first because it is the quicker way to an NVIDIA card.
 _GPU_TYPES = ("cuda", "opencl")
 _KINDS = ("cpu", "gpu", "software")
+_finding = ForkSafe()
 
 
 class Device:
@@ -122,7 +124,9 @@ def devices(
 
 def _find(type: str) -> list[Found]:
     """Imports the driver's package only now, since that is slow."""
-    return importlib.import_module(f"gradkiln.backends.{type}.discovery").find()
+    discovery = importlib.import_module(f"gradkiln.backends.{type}.discovery")
+    with _finding.lock:  # two threads would each list the devices, and then open them twice
+        return discovery.find()
 
 
 def _offered() -> Iterator[tuple[str, int, Found]]:

@@ -47,6 +47,7 @@ class Program:
         self._arena, self._derived_arena = arena, derived
         self._schedule = schedule = compile_graph(graph, self._backend, chooser)
         self._inputs, self._states = list(inputs), dict(states)
+        self._own_use, self._has_bound = self._use_now(), False
         self._scratch_bytes = scratch_bytes(schedule, self._backend) if isinstance(self._backend, CpuBackend) else 0
         self._read_by: dict[int, list[Storage]] = {}
         self._runner: Runner | None = None
@@ -92,11 +93,13 @@ class Program:
     def bound(self, slots: Mapping[Node, Storage]) -> Iterator[None]:
         """Give storage, for a while, to the state that had none when the program was made."""
         self._states.update(slots)
+        self._has_bound = True
         try:
             if self._runner is not None:
                 self._runner.rebind(slots)
             yield
         finally:
+            self._has_bound = False
             for node in slots:
                 del self._states[node]
 
@@ -108,7 +111,10 @@ class Program:
         return [storage.version for storage in self._read_by[phase]]
 
     def use(self) -> queues.Use:
-        """The arena and the state that a run touches, apart from state that is bound only for the run."""
+        """The arena and the state that a run touches. State that is bound for a while counts only meanwhile."""
+        return self._use_now() if self._has_bound else self._own_use
+
+    def _use_now(self) -> queues.Use:
         states = {node: storage.whole for node, storage in self._states.copy().items()}
         written = [states[node] for phase in self._schedule.graph.phases for node in phase.writes if node in states]
         return queues.Use(frozenset(states.values()), frozenset([self._arena, *written]))
@@ -119,14 +125,22 @@ class Program:
         A GPU may still be at work when this returns. Reading what it writes waits for it.
         """
         if queues.pending:
-            queues.settle(self.use())
+            self._settle(values)
         with self._arena.lock:
-            if self._nan_search:
-                return self._nan_search.run(values, phase, partial(self._run, values, phase))
-            return self._run(values, phase)
+            runner = self._runner or self._load()
+            try:
+                queues.running.join(self)
+                if self._nan_search:
+                    return self._nan_search.run(values, phase, partial(self._run, runner, values, phase))
+                return self._run(runner, values, phase)
+            finally:
+                queues.running.leave(self)
 
-    def _run(self, values: Sequence[Feed], phase: int) -> list[Storage]:
-        runner = self._runner or self._load()
+    def _settle(self, values: Sequence[Feed]) -> None:
+        given = queues.Use(reads=frozenset(value.whole for value in values if isinstance(value, Storage)))
+        queues.settle(queues.Use.of([self.use(), given]))
+
+    def _run(self, runner: Runner, values: Sequence[Feed], phase: int) -> list[Storage]:
         if phase == 0:
             self._arena.user = None
             runner.feed(values)
@@ -134,23 +148,31 @@ class Program:
 
     def profile(self, values: Sequence[Feed]) -> Profile:
         """Time each kernel of the first phase. State is left as it was."""
-        queues.settle(self.use())
-        written = [self._states[node] for node in self._schedule.graph.phases[0].writes]
-        times = []
+        self._settle(values)
         with self._arena.lock:
-            runner, saved = self._runner or self._load(), {storage: storage.array.copy() for storage in written}
-            self._arena.user = None
-            for _ in range(1 + _PROFILED_RUNS):
-                try:
-                    runner.feed(values)
-                    times.append(runner.timed())
-                finally:
-                    for storage, array in saved.items():
-                        runner.restore(storage, array)
+            runner = self._runner or self._load()
+            try:
+                queues.running.join(self)
+                times = self._timed_runs(runner, values)
+            finally:
+                queues.running.leave(self)
         medians = [statistics.median(samples[1:]) for samples in zip(*times, strict=True)]
         launches = [launch for launch in self._schedule.launches if launch.stage in (CHECKS, FIRST_PHASE)]
         limits, timed = ceilings.measure(self._device, self._bill().total), zip(launches, medians, strict=True)
         return Profile(kernels=tuple(replace(_describe(x), seconds=t, _ceilings=limits) for x, t in timed))
+
+    def _timed_runs(self, runner: Runner, values: Sequence[Feed]) -> list[list[float]]:
+        written = [self._states[node] for node in self._schedule.graph.phases[0].writes]
+        times, saved = [], {storage: storage.array.copy() for storage in written}
+        self._arena.user = None
+        for _ in range(1 + _PROFILED_RUNS):
+            try:
+                runner.feed(values)
+                times.append(runner.timed())
+            finally:
+                for storage, array in saved.items():
+                    runner.restore(storage, array)
+        return times
 
     def _load(self) -> Runner:
         """Make the machine code."""

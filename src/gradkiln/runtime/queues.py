@@ -12,10 +12,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from gradkiln.backends.gpu.backend import GpuBackend
 from gradkiln.runtime.device import Device
+from gradkiln.runtime.line import Line
 
 
 class Queue:
@@ -83,6 +84,14 @@ class Use:
     def clashes(self, other: Use) -> bool:
         pairs = (self.writes, other.writes), (self.writes, other.reads), (self.reads, other.writes)
         return not all(ours.isdisjoint(theirs) for ours, theirs in pairs)
+
+
+class _User(Protocol):
+    def use(self) -> Use: ...
+
+
+# The programs that threads are running now. One that writes state has it to itself.
+running = Line[_User](lambda one, other: one.use().clashes(other.use()))
 
 
 class Run(Future[Any]):
@@ -159,7 +168,8 @@ def _make(run: Run, devices: Sequence[Device], work: Callable[[], Any]) -> None:
 
 def settle(use: Use) -> None:
     """Wait for the submitted runs that clash with `use`."""
-    if not getattr(_thread, "in_turn", False):
+    # A running program has done so. What another thread has submitted since then may be waiting for it.
+    if not getattr(_thread, "in_turn", False) and not running.holds_this_thread():
         with _lock:
             events = {event.queue: event for other, event in pending.values() if use.clashes(other)}
         for event in events.values():

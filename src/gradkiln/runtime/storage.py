@@ -3,7 +3,6 @@
 import contextlib
 import math
 import mmap
-import threading
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from gradkiln._dtypes import Array, DType, Shape, uint8
 from gradkiln._errors import Error
 from gradkiln.backends.gpu.backend import Address, GpuBackend
+from gradkiln.backends.locks import ForkSafe
 from gradkiln.graph.graph import Role
 from gradkiln.graph.node import Order
 from gradkiln.loops.builder import CACHE_LINE, WIDEST_ACCESS
@@ -19,7 +19,7 @@ from gradkiln.runtime import queues
 from gradkiln.runtime.device import Device
 
 _HUGE_PAGE = 2 << 20
-_transfers = threading.RLock()
+_transfers = ForkSafe()
 
 
 def allocate(nbytes: int) -> Array:
@@ -109,7 +109,7 @@ class Storage:
         if queues.pending:
             queues.take_turn(self.whole)
         if self._array is None or self._ahead is not None:
-            with _transfers:
+            with _transfers.lock:
                 array = self.memory
                 if self._ahead is not None:
                     self._ahead.download(bytes_of(array), self._copies[self._ahead][0])
@@ -121,7 +121,9 @@ class Storage:
     def memory(self) -> Array:
         """`array` without a transfer, so its elements may be old. It is for questions about addresses and strides."""
         if self._array is None:
-            self._array = view_of(allocate(self.nbytes), 0, self.shape, self.dtype, self.order)
+            with _transfers.lock:  # a program would keep the address of a second block, which is freed
+                if self._array is None:
+                    self._array = view_of(allocate(self.nbytes), 0, self.shape, self.dtype, self.order)
         return self._array
 
     def write(self, values: Array | float) -> "Storage":
@@ -188,7 +190,7 @@ class Storage:
 
     def written_on(self, gpu: GpuBackend) -> None:
         """Told that work which writes all of its copy there has been queued."""
-        with _transfers:
+        with _transfers.lock:
             self.version += 1
             self._copies[gpu], self._ahead = (self._copies[gpu][0], self.version), gpu if self.nbytes else None
             GpuWrites.latest = object()

@@ -131,10 +131,11 @@ class TensorBase:
             parent = view.parent._lift(trace)
             if trace.eager:
                 return view.read(parent)
-            if view.nodes is None or view.nodes[0] is not parent:
+            nodes = view.nodes  # read once, since another thread's trace may set it
+            if nodes is None or nodes[0] is not parent:
                 node = view.read(parent)
-                view.nodes = parent, distinct(node) if node is parent else node
-            return view.nodes[1]
+                view.nodes = nodes = parent, distinct(node) if node is parent else node
+            return nodes[1]
         if self._cell is not None and self._cell not in trace.loops:
             raise UsageError(
                 "this tensor was made inside the cell of a scan and has no value outside it. "

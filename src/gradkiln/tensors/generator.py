@@ -2,11 +2,18 @@
 
 import operator
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar
 
 from gradkiln._errors import DTypeError
+from gradkiln.backends.locks import ForkSafe
+
+T = TypeVar("T")
 
 _MASK = 2**64 - 1
+_counting = ForkSafe()
 
 
 def _mix(x: int) -> int:
@@ -17,6 +24,11 @@ def _mix(x: int) -> int:
     return x ^ (x >> 31)
 
 
+@lru_cache(maxsize=1)
+def _stream(seed: int, call: int) -> int:
+    return _mix(_mix(seed) + call)
+
+
 @dataclass
 class Generator:
     seed: int
@@ -24,11 +36,30 @@ class Generator:
 
     def key(self, site: int) -> int:
         """For the draw at place number `site` of the next call, as a signed 64-bit number."""
-        return _mix(_mix(_mix(self.seed) + self.calls) + site) - 2**63
+        return _mix(_stream(self.seed, self.calls) + site) - 2**63
+
+    def take(self, fetch: Callable[[], T], draws: bool) -> tuple[T, int | None]:
+        """Fetch a call's inputs and, if it draws, count it in the same step, so that no other thread gets its keys.
+
+        Also gives a ticket for `give_back`.
+        """
+        if not draws:
+            return fetch(), None
+        with _counting.lock:
+            inputs = fetch()
+            self.calls += 1
+            return inputs, self.calls
+
+    def give_back(self, ticket: int | None) -> None:
+        """A call that has failed does not count, unless another has drawn since."""
+        with _counting.lock:
+            if ticket == self.calls:
+                self.calls -= 1
 
     def reseed(self, seed: int) -> None:
         try:
-            self.seed, self.calls = operator.index(seed) & _MASK, 0
+            with _counting.lock:
+                self.seed, self.calls = operator.index(seed) & _MASK, 0
         except TypeError:
             raise DTypeError(f"a seed must be an integer, but got {seed!r}.") from None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ from gradkiln.tensors.host import as_array, is_array, type_for
 from gradkiln.tensors.places import value_of
 from gradkiln.tensors.tensor import Tensor, as_tensor
 from gradkiln.tensors.trace import Trace, gradient_mode, recording
+from gradkiln.tensors.turns import watching_in_turn
 from gradkiln.tensors.watch import Watch, Watched
 
 _MOST_PROGRAMS = 64
@@ -93,8 +94,12 @@ class Specialization:
         for number in self.changed:
             if sum(isinstance(x, Tensor) and x._root is call.leaves[number]._root for x in call.leaves) > 1:
                 raise UsageError("an argument that is changed in place shares its memory with another argument.")
-        outputs = iter(self.program.run(self.inputs(call)))
-        generator.calls += self.draws
+        inputs, ticket = generator.take(partial(self.inputs, call), True) if self.draws else (self.inputs(call), None)
+        try:
+            outputs = iter(self.program.run(inputs))
+        except BaseException:
+            generator.give_back(ticket)
+            raise
         leaves = [Tensor._stored(next(outputs)) if leaf is Tensor else leaf for leaf in self.leaves]
         for number, output in zip(self.changed, outputs, strict=True):
             call.leaves[number].copy_(Tensor._stored(output))
@@ -216,32 +221,31 @@ class Specializer:
         )
 
     def _trace(self, structure: Hashable, leaves: list[Any], data: list[Any], to_run: bool) -> Specialization:
-        watch = Watch()
-        for value in (*self._watched, *(leaf for leaf, value in zip(leaves, data, strict=True) if value is None)):
-            watch.add(value)
-        device = self._device or _device_for(watch, leaves)
-        trace = Trace(float_type=watch.float_type, device=device)
-        trace.watch = watch.add
-        symbols = [
-            leaf if value is None else _placeholder(trace, leaf, value)
-            for leaf, value in zip(leaves, data, strict=True)
-        ]
-        inputs = {number: symbols[number]._lift(trace) for number, value in enumerate(data) if value is not None}
+        fixed = [leaf for leaf, value in zip(leaves, data, strict=True) if value is None]
+        with watching_in_turn([*self._watched, *fixed]) as watch:
+            device = self._device or _device_for(watch, leaves)
+            trace = Trace(float_type=watch.float_type, device=device)
+            trace.watch = watch.add
+            symbols = [
+                leaf if value is None else _placeholder(trace, leaf, value)
+                for leaf, value in zip(leaves, data, strict=True)
+            ]
+            inputs = {number: symbols[number]._lift(trace) for number, value in enumerate(data) if value is not None}
 
-        results: list[Any] = []
-        with recording(trace), gradient_mode(True):
-            try:
-                args, kwargs = trees.unflatten(structure, iter(symbols))
-                result = self._function(*args, **kwargs)
-                result_structure = trees.flatten(result, results)
-                outputs = [_output(trace, leaf) for leaf in results if not _is_plain(leaf)]
-                changed = [number for number, node in inputs.items() if symbols[number]._node is not node]
-                outputs += [symbols[number]._lift(trace) for number in changed]
-            finally:
-                for finish in trace.at_end:
-                    finish()
-            extension = self._extend(trace, result)
-        watch.after_tracing(undo=not to_run)
+            results: list[Any] = []
+            with recording(trace), gradient_mode(True):
+                try:
+                    args, kwargs = trees.unflatten(structure, iter(symbols))
+                    result = self._function(*args, **kwargs)
+                    result_structure = trees.flatten(result, results)
+                    outputs = [_output(trace, leaf) for leaf in results if not _is_plain(leaf)]
+                    changed = [number for number, node in inputs.items() if symbols[number]._node is not node]
+                    outputs += [symbols[number]._lift(trace) for number in changed]
+                finally:
+                    for finish in trace.at_end:
+                        finish()
+                extension = self._extend(trace, result)
+            watch.after_tracing(undo=not to_run)
 
         changing = {*trace.writes, *extension.trained}
         for storage, node in trace.states.items():
@@ -266,10 +270,7 @@ def _device_for(watch: Watch, arguments: Sequence[Any]) -> Device:
 
 def device_of(*objects: Any) -> str:
     """Where the parameters that these lead to have been put."""
-    watch = Watch()
-    for value in objects:
-        watch.add(value)
-    return _device_for(watch, ()).name
+    return _device_for(Watch(*objects), ()).name
 
 
 def _placeholder(trace: Trace, leaf: Any, value: Array | float | Storage) -> Tensor:

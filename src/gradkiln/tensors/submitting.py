@@ -23,7 +23,6 @@ def submit(found: Specialization, call: Call) -> queues.Run:
     """Queue the run, with the inputs, learning rate and random keys of this moment."""
     if found.changed:
         raise UsageError("a submitted run cannot change an argument in place, since it works on a copy. Use clone().")
-    inputs = captured(found.inputs(call))
-    generator.calls += found.draws
+    inputs = captured(generator.take(partial(found.inputs, call), found.draws)[0])
     work = partial(replace(found, feeds=[], draws=False).run, Call([], inputs))
     return queues.submit([found.program._device], found.program.use(), work)

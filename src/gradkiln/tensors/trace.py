@@ -122,15 +122,19 @@ class Trace:
     def evaluate(self, nodes: Sequence[Node]) -> list[Array]:
         """End an eager trace: make its checks, then its writes, and give the nodes' values."""
         inputs = {node: storage.array for storage, node in self.states.items()}
-        inputs.update({node: np.asarray(fetch()) for node, fetch in self.feeds.items()})
-        for check in self.checks:
-            failed, culprit = evaluate([check.failed, check.culprit], inputs)
-            if failed:
-                raise check.complain(int(culprit))
-        arrays = evaluate([*nodes, *self.writes.values()], inputs)
+        fed, ticket = generator.take(lambda: [np.asarray(fetch()) for fetch in self.feeds.values()], self.draws > 0)
+        inputs.update(zip(self.feeds, fed, strict=True))
+        try:
+            for check in self.checks:
+                failed, culprit = evaluate([check.failed, check.culprit], inputs)
+                if failed:
+                    raise check.complain(int(culprit))
+            arrays = evaluate([*nodes, *self.writes.values()], inputs)
+        except BaseException:
+            generator.give_back(ticket)
+            raise
         for storage, array in zip(self.writes, arrays[len(nodes) :], strict=True):
             storage.write(array)
-        generator.calls += self.draws > 0
         return arrays[: len(nodes)]
 
 

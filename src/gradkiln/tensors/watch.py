@@ -12,11 +12,12 @@ import pickle
 import random
 import sys
 import sysconfig
+import threading
 from collections import Counter, UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,11 @@ def beside_traces() -> Iterator[None]:
         _beside.discard(token)
 
 
+def _is_only_thread() -> bool:
+    """Apart from gradkiln's own, which draw nothing."""
+    return sum(not thread.name.startswith("gradkiln-") for thread in threading.enumerate()) == 1
+
+
 def _same(a: Any, b: Any) -> bool:
     if a is b:
         return True
@@ -90,7 +96,7 @@ def _contents(container: Any) -> tuple[Any, ...]:
 
 
 def _present(attributes: Mapping[str, Any], names: set[str]) -> tuple[str, ...]:
-    return tuple([name for name in attributes if name in names])
+    return tuple([name for name in tuple(attributes) if name in names])
 
 
 def _elements(value: Any) -> tuple[Any, ...]:
@@ -129,7 +135,7 @@ def _package(module_name: object) -> str:
 
 
 class Watch:
-    def __init__(self) -> None:
+    def __init__(self, *values: Any) -> None:
         self.tensors: list[TensorBase] = []
         self._reported: list[_Fact] = []  # can only change if `Changes.count` does
         self._polled: list[_Fact] = []
@@ -139,18 +145,21 @@ class Watch:
         self._names = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__contains__"}
         # How much more often the code found loads each name than it stores it.
         self._net_loads = Counter[str]()
-        self._generators = [
-            _Fact(
+        self._generators: list[_Fact] = []
+        self._global_generators = {
+            module: _Fact(
                 f"{module.__name__}'s global random generator",
                 functools.partial(_random_state, module),
                 _random_state(module),
             )
             for module in (random, np.random, sys.modules.get("torch"))
             if module is not None
-        ]
-        self._global_generators, self._quiet_since = len(self._generators), None if _beside else _latest_beside[0]
+        }
+        self._began_alone, self._quiet_since = _is_only_thread(), None if _beside else _latest_beside[0]
         self._own_packages = {"__main__"}
         self._objects: list[tuple[Any, set[str]]] = []  # each with the names already looked up on it
+        for value in values:
+            self.add(value)
 
     @property
     def objects(self) -> list[Watched]:
@@ -178,10 +187,23 @@ class Watch:
                 return fact.label
         return None
 
+    def modules_have_changed(self) -> bool:
+        return any(not _same(_contents(dict(vars(module))), _contents(before)) for module, before in self._modules)
+
+    def _suspected_generators(self) -> list[_Fact]:
+        """Any thread may have drawn from a global one. So beside others, only one that the code names counts."""
+        if self._quiet_since is not _latest_beside[0]:
+            return self._generators
+        alone = self._began_alone and _is_only_thread()
+        return [
+            fact
+            for module, fact in self._global_generators.items()
+            if alone or id(module) in self._visited or module.__name__.rpartition(".")[2] in self._names
+        ] + self._generators
+
     def after_tracing(self, undo: bool) -> None:
         """Forget the logs and counters that the function only writes. With `undo`, put modules' attributes back."""
-        generators = self._generators[0 if self._quiet_since is _latest_beside[0] else self._global_generators :]
-        if drawn := next((fact for fact in generators if not fact.holds()), None):
+        if drawn := next((fact for fact in self._suspected_generators() if not fact.holds()), None):
             raise UsageError(
                 f"the function draws from {drawn.label}, which would happen only once, while compiling. "
                 "Use gk.rand or gk.randn, or draw outside and pass the result in."
@@ -203,6 +225,7 @@ class Watch:
                 vars(module).update(before)
                 self._polled.append(_Fact("an attribute that the function itself sets", object, None))
         self._visited, self._objects, self._modules, self._generators = {}, [], [], []
+        self._global_generators = {}
 
     def add(self, value: Any) -> None:
         if id(value) in self._visited:
@@ -251,16 +274,18 @@ class Watch:
             if len(value) > _LARGEST_CONTAINER:
                 return
             if isinstance(value, Mapping):  # key by key, so that writing one does not hide the others
-                self._poll(label, functools.partial(tuple, value))
-                yield from (self._poll(f"an item of {label}", functools.partial(value.get, key)) for key in value)
+                keys, _ = self._poll(label, functools.partial(tuple, value))
+                yield from (self._poll(f"an item of {label}", functools.partial(value.get, key)) for key in keys)
                 return
             if not isinstance(value, tuple | frozenset):
-                self._poll(label, functools.partial(tuple, value))
+                value, _ = self._poll(label, functools.partial(tuple, value))  # another thread may be adding to it
             yield from ((item, f"an item of {label}") for item in value)
         elif isinstance(value, FunctionType):
             yield from self._inside_function(value)
         elif isinstance(value, MethodType):
             yield from ((value.__self__, label), (value.__func__, label))
+        elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, random.Random | np.random.RandomState):
+            yield value.__self__, label
         elif isinstance(value, functools.partial):
             yield (value.func, value.args, value.keywords), label
         elif isinstance(value, property | staticmethod | classmethod):
@@ -276,12 +301,12 @@ class Watch:
             yield (type(value), getattr(value, "__dict__", {}).get("__wrapped__")), label
 
     def _inside_module(self, module: Watched) -> Iterator[tuple[Any, str]]:
-        attributes, kind = vars(module), type(module).__name__
-        self._modules.append((module, dict(attributes)))
+        attributes, before, kind = vars(module), dict(vars(module)), type(module).__name__
+        self._modules.append((module, before))
         self._own_packages.add(_package(type(module).__module__))
         self._objects.append((module, set()))
-        self._reported.append(_Fact(f"the set of a {kind}'s attributes", lambda: tuple(attributes), tuple(attributes)))
-        for name, value in attributes.items():
+        self._reported.append(_Fact(f"the set of a {kind}'s attributes", lambda: tuple(attributes), tuple(before)))
+        for name, value in before.items():
             label = f"the attribute {kind}.{name}"
             self._reported.append(_Fact(label, functools.partial(attributes.get, name), value))
             if isinstance(value, Watched | TensorBase):
@@ -318,7 +343,7 @@ class Watch:
             done.add(name)
             label = f"the attribute {owner_name}.{name}"
             if isinstance(owner, Watched):
-                yield attributes[name], label
+                yield attributes.get(name), label
             elif name in attributes:
                 yield self._poll(label, functools.partial(attributes.get, name), name)
             else:

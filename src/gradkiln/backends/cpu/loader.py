@@ -1,8 +1,6 @@
 """From source text to a callable address, by way of what this process and the disk cache already hold."""
 
 import hashlib
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -14,19 +12,12 @@ from gradkiln.backends import cache
 from gradkiln.backends.cpu.render import ENTRY
 from gradkiln.backends.cpu.resident import release_compiler_memory
 from gradkiln.backends.cpu.target import Target
+from gradkiln.backends.locks import ForkSafe
 
 _libraries = weakref.WeakValueDictionary[str, Any]()
 # Programs that come and go often share their kernels, so the latest libraries outlive their users.
 _latest: deque[Any] = deque(maxlen=16)
-_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_loading = ForkSafe()
 
 
 class Function(NamedTuple):
@@ -41,7 +32,7 @@ def load(sources: Sequence[str], target: Target, cores: int = 1) -> list[Functio
 
     context = f"{VERSION} {llvm.VERSION} {target.triple} {target.cpu} {target.features}\n"
     symbols = {text: "k" + hashlib.sha256((context + text).encode()).hexdigest()[:40] for text in set(sources)}
-    with _lock:
+    with _loading.lock:
         objects, missing = {}, {}
         homes: dict[str, Any] = {symbol: _libraries.get(symbol) for symbol in symbols.values()}
         for text, symbol in symbols.items():

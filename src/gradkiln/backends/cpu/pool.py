@@ -7,6 +7,7 @@ import threading
 from gradkiln.backends.cpu import runner
 from gradkiln.backends.cpu.loader import load
 from gradkiln.backends.cpu.target import host
+from gradkiln.backends.locks import ForkSafe
 
 _WORD = ctypes.c_int64
 
@@ -43,8 +44,13 @@ class Pool:
 _pools: dict[tuple[int, int], Pool] = {}
 # A forked child has none of the workers, and would wait for them on the state that it inherits.
 os.register_at_fork(after_in_child=_pools.clear)
+_starting = ForkSafe()
 
 
 def pool_for(device_number: int, threads: int) -> Pool:
     key = (device_number, threads)
-    return _pools.get(key) or _pools.setdefault(key, Pool(threads))
+    if key not in _pools:
+        with _starting.lock:  # the workers of a second pool would never end
+            if key not in _pools:
+                _pools[key] = Pool(threads)
+    return _pools[key]

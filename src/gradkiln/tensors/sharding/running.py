@@ -31,10 +31,10 @@ class SplitRun:
     ) -> None:
         self._first, _, self.layout = shards[0]
         self.programs = [found.program for found, *_ in shards]
-        self._inputs = [found.inputs(call) for found, call, _ in shards]
+        self._calls = [(found, call) for found, call, _ in shards]
+        self._inputs: list[list[Any]] | None = None
         self._exchange, self._ranks, self._idle = exchange, ranks, idle
         self._outputs: list[list[Storage]] = []
-        self._draws = self._first.draws
         # Found here, since a submitted run must not trace or compile beside the caller.
         alone = ranks is not None and len(shards) == 1  # then MPI reads the outboxes
         self._sums = {
@@ -55,12 +55,11 @@ class SplitRun:
 
     def capture(self) -> None:
         """For a run that is made later."""
-        self._inputs = list(map(captured, self._inputs))
-        self._count_draws()
+        self._inputs = list(map(captured, generator.take(self._fetch, self._first.draws)[0]))
+        self._calls = []
 
-    def _count_draws(self) -> None:
-        generator.calls += self._draws
-        self._draws = False
+    def _fetch(self) -> list[list[Any]]:
+        return [found.inputs(call) for found, call in self._calls]
 
     def call(self) -> Any:
         self.forward()
@@ -81,6 +80,16 @@ class SplitRun:
         return [program.versions_read(phase) for program in self.programs for phase in phases]
 
     def _run(self, start: int, stop: int) -> None:
+        ticket = None
+        if self._inputs is None:
+            self._inputs, ticket = generator.take(self._fetch, self._first.draws)
+        try:
+            self._run_phases(start, stop, self._inputs)
+        except BaseException:
+            generator.give_back(ticket)
+            raise
+
+    def _run_phases(self, start: int, stop: int, inputs: list[list[Any]]) -> None:
         parcels, results = self.layout.rounds.parcels, self.layout.rounds.results
 
         def run(program: Program, inputs: list[Any], phases: range) -> list[list[Storage]]:
@@ -92,7 +101,7 @@ class SplitRun:
             phases = range(start, last + 1)
             with self._ranks.runs.together("run") if self._ranks else nullcontext():
                 outputs = at_once(
-                    [partial(run, *each, phases) for each in zip(self.programs, self._inputs, strict=True)]
+                    [partial(run, *each, phases) for each in zip(self.programs, inputs, strict=True)]
                 )
                 if last in self._sums:
                     self._sums[last].run()
@@ -111,11 +120,10 @@ class SplitRun:
         """Write the state that the forward pass changes, and give its result."""
         for program in self._delivery:
             program.run()
-        self._count_draws()
         leaves = [self.layout.numbers.get(number, leaf) for number, leaf in enumerate(self._first.leaves)]
         for (number, axis), *parts in zip(self.layout.axes.items(), *self._outputs, strict=True):
             leaves[number] = Tensor._stored(parts[0] if axis is None else self._joined(parts, axis))
-        self._inputs, self._outputs = [[] for _ in self.programs], []
+        self._calls, self._inputs, self._outputs = [], [[] for _ in self.programs], []
         return trees.unflatten(self._first.structure, iter(leaves))
 
     def _joined(self, parts: Sequence[Storage], axis: int) -> Storage:
@@ -144,6 +152,6 @@ class SplitRun:
     def profile(self) -> Profile:
         """One device after another, so that none slows the other down."""
         self.settle()
-        profiles = [program.profile(inputs) for program, inputs in zip(self.programs, self._inputs, strict=True)]
+        profiles = [program.profile(inputs) for program, inputs in zip(self.programs, self._fetch(), strict=True)]
         profiles += [program.profile(()) for program in (*self._sums.values(), *self._delivery)]
         return Profile(kernels=tuple(kernel for profile in profiles for kernel in profile.kernels))

@@ -1,0 +1,50 @@
+"""Work of several threads that goes on side by side, unless it clashes."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Line(Generic[T]):
+    """Each piece of work waits for the earlier ones that it clashes with. One that is alone takes no lock.
+
+    It lasts as long as the process.
+    """
+
+    def __init__(self, clash: Callable[[T, T], bool]) -> None:
+        self._clash = clash
+        self._empty()
+        os.register_at_fork(after_in_child=self._empty)
+
+    def _empty(self) -> None:
+        # Each with its thread, the earliest first.
+        self._members: dict[T, int] = {}
+        self._moved, self._waiting = threading.Condition(), 0
+
+    def join(self, work: T) -> None:
+        """Returns when its turn has come. `leave` must follow, even if this is interrupted."""
+        self._members[work] = threading.get_ident()
+        if len(self._members) > 1:
+            with self._moved:
+                self._waiting += 1
+                try:
+                    self._moved.wait_for(lambda: self._is_free(work))
+                finally:
+                    self._waiting -= 1
+
+    def _is_free(self, work: T) -> bool:
+        earlier = itertools.takewhile(lambda member: member[0] is not work, self._members.copy().items())
+        return not any(thread != threading.get_ident() and self._clash(work, other) for other, thread in earlier)
+
+    def leave(self, work: T) -> None:
+        self._members.pop(work, None)
+        if self._waiting:
+            with self._moved:
+                self._moved.notify_all()
+
+    def holds_this_thread(self) -> bool:
+        return threading.get_ident() in self._members.copy().values()
