@@ -30,7 +30,7 @@ struct Event { bool timed; long position = -1; double time = 0; };
 struct Step { Function* function; unsigned tasks; std::vector<char*> arguments; Event* event; };
 struct Graph { std::deque<Step> steps; };
 struct Executable { Graph* graph; std::deque<Step> steps; };
-struct Module { std::string image; };
+struct Module { std::string image; Function* function; };
 using Blocks = std::map<char*, size_t>;
 
 std::mutex lock;
@@ -188,7 +188,15 @@ int cuModuleGetFunction(Function** function, Module* module, const char* name) {
     IN_CONTEXT;
     REQUIRE(alive<Module>.count(module));
     auto twin = (Function*)dlsym(RTLD_DEFAULT, (std::string(name) + "_twin").c_str());
-    return twin && module->image.find(name) != std::string::npos ? create(function, *twin) : NOT_FOUND;
+    if (!twin || module->image.find(name) == std::string::npos) return NOT_FOUND;
+    create(function, *twin);
+    module->function = *function;
+    return SUCCESS;
+}
+int cuModuleUnload(Module* module) {
+    IN_CONTEXT;
+    alive<Function>.erase(module->function);
+    return destroy(module);
 }
 
 int cuGraphCreate(Graph** graph, unsigned flags) { IN_CONTEXT; REQUIRE(!flags); return create(graph, {}); }
@@ -221,6 +229,7 @@ int cuGraphLaunch(Executable* executable, void* given) {
     for (Step step : executable->steps) {
         if (step.event) record(step.event, given);
         else enqueue(given, [step]() mutable {
+            REQUIRE(alive<Function>.count(step.function));
             for (char* argument : step.arguments) REQUIRE(holds(device_memory, argument, 0));
             step.function->run(step.tasks, step.function->threads, step.arguments.data());
             ++kernels_run;
@@ -230,4 +239,5 @@ int cuGraphLaunch(Executable* executable, void* given) {
 }
 
 int graph_handles_alive() { return alive<Graph>.size() + alive<Executable>.size(); }
+int modules_alive() { return alive<Module>.size(); }
 }

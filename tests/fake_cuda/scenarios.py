@@ -147,6 +147,15 @@ def dropped_graphs_are_destroyed():
     assert ctypes.CDLL("libcuda.so.1").graph_handles_alive() == 0
 
 
+def dropped_kernels_are_unloaded_after_their_last_run():
+    target = _holding(0)
+    _backend().record([_filling()(target, _holding(7))]).replay()
+    _backend()._latest.clear()
+    gc.collect()
+    assert set(_downloaded(target, 16)) == {7}
+    assert ctypes.CDLL("libcuda.so.1").modules_alive() == 0
+
+
 def a_fault_names_the_call():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FAKE_FAULT", "1")

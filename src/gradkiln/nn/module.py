@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -55,13 +56,16 @@ class Module(Watched):
         trace = compiling()
         if trace is None:
             if not hasattr(self, "_compiled"):
-                object.__setattr__(
-                    self, "_compiled", Compiled(partial(Module.__call__, self), None, type(self).__name__)
-                )
+                self._compile_for(None)
             return self._compiled(*args, **kwargs)
         if id(self) not in trace.layer_names:
             self._introduce(trace, current_layer.get())
         return call_layer(trace.layer_names[id(self)], self.forward, *args, **kwargs)
+
+    def _compile_for(self, device: Device | None) -> None:
+        # Weakly, so that a dropped module gives back its weights and arena without waiting for the garbage collector.
+        call = partial(_call_weakly, weakref.ref(self))
+        object.__setattr__(self, "_compiled", Compiled(call, device, type(self).__name__))
 
     def _introduce(self, trace: Trace, prefix: str = "") -> None:
         trace.watch(self)
@@ -337,6 +341,10 @@ class Module(Watched):
             return f"{type(self).__name__}({self.extra_repr()})"
         lines = textwrap.indent("\n".join(filter(None, [self.extra_repr(), *children])), "  ")
         return f"{type(self).__name__}(\n{lines}\n)"
+
+
+def _call_weakly(module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    return Module.__call__(module(), *args, **kwargs)
 
 
 def _unique(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

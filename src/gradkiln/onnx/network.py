@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +34,6 @@ from gradkiln.onnx.structure import all_nodes, unused_name
 from gradkiln.onnx.weights import Usage, untie_merged
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
-from gradkiln.tensors.compiled import Compiled
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.trace import active, compiling
@@ -153,7 +151,7 @@ class Network(Module):
     def _run_on(self, device: Device) -> None:
         """Even if it has no weights to say where it lies."""
         self.to(device)
-        object.__setattr__(self, "_compiled", Compiled(partial(Module.__call__, self), device, type(self).__name__))
+        self._compile_for(device)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         return self._interpret(by_name(self.input_names, args, kwargs))[0]

@@ -13,6 +13,7 @@ import random
 import sys
 import sysconfig
 import threading
+import weakref
 from collections import Counter, UserDict, UserList, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -288,6 +289,8 @@ class Watch:
             yield value.__self__, label
         elif isinstance(value, functools.partial):
             yield (value.func, value.args, value.keywords), label
+        elif isinstance(value, weakref.ref):
+            yield value(), label
         elif isinstance(value, property | staticmethod | classmethod):
             yield value.fget if isinstance(value, property) else value.__func__, label
         elif isinstance(value, Watched):

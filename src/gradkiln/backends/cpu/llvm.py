@@ -10,7 +10,8 @@ import marshal
 import os
 import sys
 from collections import namedtuple
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -39,8 +40,15 @@ def _machine(target: Target) -> Any:
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-def _optimised(source: str, target: Target) -> Any:
-    machine, module = _machine(target), llvm.parse_assembly(source)
+@contextmanager
+def _optimised(source: str, target: Target) -> Iterator[Any]:
+    # A context keeps every constant that it has seen, so the global one would grow with each new shape.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        _optimise(module, _machine(target), target)
+        yield module
+
+
+def _optimise(module: Any, machine: Any, target: Target) -> None:
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # Kernels come vectorised and unrolled; higher levels only take longer.
@@ -52,7 +60,6 @@ def _optimised(source: str, target: Target) -> Any:
     # llvmlite's own close() leaks a pass manager. The misspelling is theirs.
     ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
     passes.detach()
-    return module
 
 
 def object_code(source: str, target: Target) -> bytes:

@@ -11,8 +11,8 @@ from gradkiln.backends.cuda.compiler import Compiler
 from gradkiln.backends.cuda.driver import call
 from gradkiln.backends.cuda.recording import GraphRecording, pointer
 from gradkiln.backends.cuda.staging import Staging
-from gradkiln.backends.cuda.stream import Stream
-from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend
+from gradkiln.backends.cuda.stream import Owner, Stream
+from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend, Loaded
 from gradkiln.backends.gpu.dialects import CUDA
 
 
@@ -25,13 +25,19 @@ class CudaBackend(GpuBackend):
         self._compiler, self._stream = compiler, Stream(device, self.require_own_process)
         self._staging = Staging(self._stream)
 
-    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Any]:
+    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Loaded]:
         images = self._compiler.images(list(sources.values()))
         with self._stream.current():
-            return {
-                name: call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image), name.encode())
-                for name, image in zip(sources, images, strict=True)
-            }
+            return {name: self._load(name, image) for name, image in zip(sources, images, strict=True)}
+
+    def _load(self, name: str, image: bytes) -> Loaded:
+        owner = Owner(self._stream)
+        module = owner.own(call(cu.cuModuleLoadData, image), self._unload)
+        return Loaded(call(cu.cuModuleGetFunction, module, name.encode()), owner)
+
+    def _unload(self, module: cu.CUmodule) -> Any:
+        call(cu.cuStreamSynchronize, self._stream.handle)  # its kernel may still be queued
+        return cu.cuModuleUnload(module)
 
     def new_buffer(self, nbytes: int) -> int | None:
         with self._stream.current():

@@ -3,12 +3,11 @@
 import ctypes
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from cuda.bindings import driver as cu
 
 from gradkiln.backends.cuda.driver import call
-from gradkiln.backends.cuda.stream import Stream
+from gradkiln.backends.cuda.stream import Owner, Stream
 from gradkiln.backends.gpu.backend import Address, Call
 
 
@@ -19,7 +18,7 @@ def pointer(address: Address) -> int:
 def _parameters(launch: Call) -> cu.CUDA_KERNEL_NODE_PARAMS:
     """It owns the arguments' memory, which the driver copies."""
     parameters = cu.CUDA_KERNEL_NODE_PARAMS()
-    parameters.func = launch.kernel
+    parameters.func = launch.kernel.handle
     parameters.gridDimX, parameters.gridDimY, parameters.gridDimZ = launch.tasks, 1, 1
     parameters.blockDimX, parameters.blockDimY, parameters.blockDimZ = launch.threads, 1, 1
     parameters.sharedMemBytes = 0  # kernels declare theirs
@@ -27,27 +26,11 @@ def _parameters(launch: Call) -> cu.CUDA_KERNEL_NODE_PARAMS:
     return parameters
 
 
-class _Owner:
-    """Handles that are destroyed, the latest first, once nothing refers to this."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._owned: list[tuple[Any, Any]] = []
-
-    def own(self, handle: Any, destroy: Any) -> Any:
-        self._owned.append((destroy, handle))
-        return handle
-
-    def __del__(self) -> None:
-        for destroy, handle in self._owned[::-1]:
-            self._stream.abandon(destroy, handle)
-
-
 class GraphRecording:
     """A graph that is destroyed while it runs is freed by the driver when it has ended."""
 
     def __init__(self, stream: Stream, calls: Sequence[Call]) -> None:
-        self._stream, self._calls, self._owner = stream, list(calls), _Owner(stream)
+        self._stream, self._calls, self._owner = stream, list(calls), Owner(stream, [x.kernel for x in calls])
         if calls:
             with stream.current():
                 self._executable, self._nodes = _chain(self._owner, calls)
@@ -66,7 +49,7 @@ class GraphRecording:
         """In a graph with events between the kernels. Launched one by one, short ones would time the host."""
         if not self._calls:
             return []
-        owner = _Owner(self._stream)
+        owner = Owner(self._stream)
         with self._stream.current():
             events = [owner.own(call(cu.cuEventCreate, 0), cu.cuEventDestroy) for _ in range(len(self._calls) + 1)]
             steps = [events[0], *itertools.chain.from_iterable(zip(self._calls, events[1:], strict=True))]
@@ -75,7 +58,7 @@ class GraphRecording:
             return [call(cu.cuEventElapsedTime, start, end) / 1000 for start, end in itertools.pairwise(events)]
 
 
-def _chain(owner: _Owner, steps: Sequence[Call | cu.CUevent]) -> tuple[cu.CUgraphExec, list[cu.CUgraphNode]]:
+def _chain(owner: Owner, steps: Sequence[Call | cu.CUevent]) -> tuple[cu.CUgraphExec, list[cu.CUgraphNode]]:
     """Each node waits for the one before. The nodes are valid only while the graph is, so that is kept too."""
     graph = owner.own(call(cu.cuGraphCreate, 0), cu.cuGraphDestroy)
     nodes: list[cu.CUgraphNode] = []

@@ -50,3 +50,19 @@ class Stream:
     def wait(self) -> None:
         with self.current():
             call(cu.cuStreamSynchronize, self.handle)
+
+
+class Owner:
+    """Handles that are destroyed, the latest first, once nothing refers to this. What they `need` goes after them."""
+
+    def __init__(self, stream: Stream, need: object = None) -> None:
+        self._stream, self._need = stream, need
+        self._owned: list[tuple[Any, Any]] = []
+
+    def own(self, handle: Any, destroy: Any) -> Any:
+        self._owned.append((destroy, handle))
+        return handle
+
+    def __del__(self) -> None:
+        for destroy, handle in self._owned[::-1]:
+            self._stream.abandon(destroy, handle)

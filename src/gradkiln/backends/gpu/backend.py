@@ -6,6 +6,7 @@ import hashlib
 import operator
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from gradkiln.backends.gpu.render import render
 from gradkiln.kernels.algorithms import Schedules
 from gradkiln.kernels.gpu.limits import Limits
 from gradkiln.loops.kernel import Kernel
+
+_MOST_KEPT_KERNELS = 256
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,17 @@ class Address(NamedTuple):
     offset: int = 0
 
 
+@dataclass(eq=False)
+class Loaded:
+    """A kernel on the device. Its code is freed once nothing refers to its `owner`."""
+
+    handle: Any
+    owner: Any
+
+
 @dataclass
 class Call:
-    # As `load` gave it.
-    kernel: Any
+    kernel: Loaded
     tasks: int
     threads: int
     arguments: list[Address]
@@ -90,7 +100,9 @@ class GpuBackend(ABC):
         self.schedules: Schedules = GpuSchedules(description.limits)
         self._arithmetic = Arithmetic()
         self._allocator = Allocator(description.model, description.memory_bytes, description.largest_buffer, self)
-        self._kernels: dict[str, Any] = {}
+        self._kernels = weakref.WeakValueDictionary[str, Loaded]()
+        # Programs that come and go often share their kernels, so those asked for last outlive their users.
+        self._latest: dict[str, Loaded] = {}
         self._loading, self._process = threading.Lock(), os.getpid()
 
     @property
@@ -114,15 +126,21 @@ class GpuBackend(ABC):
             )
         return render(kernel, self.dialect, self._arithmetic)
 
-    def load(self, sources: Sequence[str]) -> list[Any]:
+    def load(self, sources: Sequence[str]) -> list[Loaded]:
         """Compile, or find compiled, and give a handle for each."""
         names = {text: "k" + hashlib.sha256(text.encode()).hexdigest()[:32] for text in sources}
         with self._loading:
-            new = {name: text.replace(ENTRY, name) for text, name in names.items() if name not in self._kernels}
+            found = {name: kernel for name in names.values() if (kernel := self._kernels.get(name))}
+            new = {name: text.replace(ENTRY, name) for text, name in names.items() if name not in found}
             if new:
                 _debug.show("source", lambda: "\n".join([self.dialect.prelude, *new.values()]))
-                self._kernels.update(self._compile(new))
-        return [self._kernels[names[text]] for text in sources]
+                found |= self._compile(new)
+                self._kernels.update(found)
+            for name, kernel in found.items():
+                self._latest[name] = self._latest.pop(name, kernel)
+            while len(self._latest) > _MOST_KEPT_KERNELS:
+                del self._latest[next(iter(self._latest))]
+        return [found[names[text]] for text in sources]
 
     def allocate(self, nbytes: int) -> Allocation:
         """Uninitialised memory, which is given back when nothing refers to it."""
@@ -130,7 +148,7 @@ class GpuBackend(ABC):
         return self._allocator.allocate(nbytes)
 
     @abstractmethod
-    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Any]:
+    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Loaded]:
         """From each kernel's name and text to its name and handle."""
 
     @abstractmethod

@@ -10,7 +10,6 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
@@ -18,7 +17,7 @@ from pyopencl.characterize import has_src_build_cache
 from gradkiln._dtypes import Array
 from gradkiln._errors import DeviceError, OutOfMemoryError
 from gradkiln.backends import cache
-from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend
+from gradkiln.backends.gpu.backend import Address, Call, Description, GpuBackend, Loaded
 from gradkiln.backends.gpu.dialects import ENTRY, OPENCL
 from gradkiln.backends.opencl.float64 import OPENCL_WITH_SOFT_FLOAT64, SoftFloat64
 from gradkiln.loops.index import ceil_div
@@ -32,6 +31,10 @@ _FILL = f"""__kernel void {ENTRY}(GLOBAL u8* buffer, u64 offset, u64 nbytes, u64
   for (u64 n = first; n < words; n += step) ((GLOBAL u32x4*)target)[n] = (u32x4)((u32)byte * 0x01010101u);
   for (u64 n = 16 * words + first; n < nbytes; n += step) target[n] = byte;
 }}"""
+
+
+def _instance_of(kernel: Loaded) -> cl.Kernel:
+    return cl.Kernel(kernel.owner, kernel.handle)
 
 
 class OpenClBackend(GpuBackend):
@@ -65,7 +68,7 @@ class OpenClBackend(GpuBackend):
             if len(self._pending) > _MOST_PENDING:
                 self._pending.popleft().wait()
 
-    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Any]:
+    def _compile(self, sources: Mapping[str, str]) -> Mapping[str, Loaded]:
         """All in one program, since a driver takes long to start its compiler."""
         options = ["-cl-std=CL1.2", "-w"]
         if self._device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -73,7 +76,7 @@ class OpenClBackend(GpuBackend):
         with self.checked(), warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             program = self._build("\n".join([self.dialect.prelude, *sources.values()]), options)
-        return {name: (program, name) for name in sources}
+        return {name: Loaded(name, program) for name in sources}
 
     def _build(self, text: str, options: list[str]) -> cl.Program:
         """For a driver without a cache, ours stands in. PyOpenCL's has neither a limit nor checksums."""
@@ -116,7 +119,7 @@ class OpenClBackend(GpuBackend):
     def fill(self, target: Address, byte: int, nbytes: int) -> None:
         """By a kernel, since some drivers' own fill ignores the offset or the queue's order."""
         with self.checked():
-            kernel = cl.Kernel(*self.load([_FILL])[0])
+            kernel = _instance_of(self.load([_FILL])[0])
             numbers = (struct.pack("<Q", number) for number in (target.offset, nbytes, byte))
             for place, argument in enumerate((target.allocation.handle, *numbers)):
                 kernel.set_arg(place, argument)
@@ -137,7 +140,7 @@ class _Recording:
     def __init__(self, backend: OpenClBackend, calls: Sequence[Call]) -> None:
         self._backend, self._calls = backend, list(calls)
         with backend.checked():
-            self._launches = [(cl.Kernel(*x.kernel), (x.tasks * x.threads,), (x.threads,)) for x in calls]
+            self._launches = [(_instance_of(x.kernel), (x.tasks * x.threads,), (x.threads,)) for x in calls]
         for number, call in enumerate(calls):
             self.change(number, call)
 

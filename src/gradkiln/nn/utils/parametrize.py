@@ -1,8 +1,8 @@
 """Weights that are computed from other tensors, as in `torch.nn.utils.parametrize`."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any, TypeVar
 
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError
@@ -16,6 +16,9 @@ from gradkiln.tensors.trace import gradient_mode, refuse_inside_trace
 __all__ = ["is_parametrized", "register_parametrization", "remove_parametrizations"]
 
 M = TypeVar("M", bound=Module)
+
+# Weakly, or a class that is defined anew for each model would stay for ever, with all that its methods close over.
+_classes = weakref.WeakValueDictionary[tuple[weakref.ref[type[Module]], tuple[str, ...]], type[Module]]()
 
 
 class ParametrizationList(ModuleList):
@@ -100,7 +103,6 @@ def _computed(name: str) -> property:
     )
 
 
-@cache
 def _class_with(plain: type[Module], names: tuple[str, ...]) -> type[Module]:
     """`plain` with a property for each name. Classes are never changed, so copies of a module can share one."""
     if not names:
@@ -113,7 +115,8 @@ def _class_with(plain: type[Module], names: tuple[str, ...]) -> type[Module]:
         "_plain_class": plain,
         **{name: _computed(name) for name in names},
     }
-    return type(f"Parametrized{plain.__name__}", (plain,), members)
+    key = weakref.ref(plain), names
+    return _classes.get(key) or _classes.setdefault(key, type(f"Parametrized{plain.__name__}", (plain,), members))
 
 
 def _blank(plain: type, names: tuple[str, ...]) -> Module:
