@@ -5,7 +5,9 @@ from functools import cache
 
 from oracle import gpu, pocl
 
+import gradkiln.mxnet as mx
 from gradkiln.kernels.gpu.limits import Limits
+from gradkiln.runtime import device as discovery
 
 LIKENESSES = {
     "data centre": Limits(units=132, most_threads=1024, local_bytes=48 << 10, most_arguments=256),
@@ -30,3 +32,11 @@ def gpu_like(number):
     limits, own = list(LIKENESSES.values())[number % len(LIKENESSES)], gpu()._backend.description.limits
     limits = replace(limits, most_arguments=min(limits.most_arguments, own.most_arguments))
     return gpu_like(number % len(LIKENESSES)) if number >= len(LIKENESSES) else altered(limits=limits)
+
+
+def mxnet_gpu(monkeypatch):
+    """`mx.gpu()`, which would not take a software device by itself."""
+    device = gpu()
+    monkeypatch.setattr(discovery, "_gpus", lambda: [(device.type, device._number)])
+    monkeypatch.setattr(mx.context, "gpus_in_use", {})
+    return mx.gpu()

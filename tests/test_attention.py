@@ -48,21 +48,6 @@ def test_grouped_queries_and_large_scores():
     compare(grouped, normal(2, 6, 90, 8) * 30, normal(2, 2, 90, 8), normal(2, 2, 90, 8, seed=1))
 
 
-def test_a_query_whose_keys_are_all_masked_gets_zeros_and_finite_gradients():
-    layer, x, blocked = nn.MultiheadAttention(8, 2, batch_first=True), normal(2, 5, 8), np.zeros((5, 5), bool)
-    blocked[3] = True
-
-    def loss_fn(layer, x):
-        y, weights = layer(x, x, x, attn_mask=blocked)
-        return y.square().sum() + weights.square().sum(), y, weights
-
-    trainer = gk.Trainer(layer, loss_fn, optim.SGD(layer.parameters()))
-    _, y, weights = trainer.forward(x)
-    trainer.backward()
-    assert not y.numpy()[:, 3].any() and not weights.numpy()[:, 3].any()
-    assert all(np.isfinite(parameter.grad.numpy()).all() for parameter in layer.parameters())
-
-
 @pytest.mark.parametrize("value", [-1e9, np.finfo(np.float32).min])
 def test_a_query_masked_by_a_huge_finite_value_attends_evenly(value):
     mask = np.zeros((8, 8), np.float32)

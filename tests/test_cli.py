@@ -3,6 +3,7 @@
 import gzip
 import json
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,8 @@ def idx_folder(name="{part}-{content}-idx{rank}-ubyte", pack=bytes, images=IMAGE
             Path("data", name.format(part=part, content=content, rank=array.ndim)).write_bytes(pack(idx(array[span])))
 
 
-def test_digits(capsys):
+def test_digits(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     metrics = train("convnet --data digits --epochs 6")
     keys = ["epoch", "loss", "accuracy", "val_loss", "val_accuracy", "samples_per_second"]
     assert [list(line) for line in metrics] == [keys] * 6

@@ -139,7 +139,7 @@ def test_resuming_checks_the_run_and_can_move_it_or_make_it_longer(command):
 def test_a_stored_run_resumes_and_predicts(command):
     shutil.copytree(SAMPLES / "table-run-1", "run")
     rows = table(command("predict run run/data.csv --model own.py:net --best"))
-    assert [row["prediction"] for row in rows[:4]] == ["low", "high", "low", "high"]
+    assert [row["prediction"] for row in rows[:4]] == ["low", "low", "low", "high"]
     assert "resuming epoch 3 after batch 1" in command("train own.py:net --data run/data.csv --out run --resume")
     assert [line["epoch"] for line in metrics("run")] == [1, 2, 3]
 

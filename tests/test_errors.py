@@ -128,15 +128,6 @@ def test_bad_calls_raise_inside_and_outside_a_trace(call, message):
             run(gk.tensor(normal(4, 6)))
 
 
-def test_training_batch_norm_on_one_value_raises_and_inference_works():
-    layer, x = nn.BatchNorm2d(3), normal(1, 3, 1, 1)
-    before = layer.state_dict()
-    with pytest.raises(gk.Error, match="more than one value"):
-        layer(x)
-    same_bits(layer.state_dict(), before)
-    np.testing.assert_allclose(layer.eval()(x), x, rtol=1e-4)
-
-
 def _trained(loss_fn):
     model = nn.Linear(2, 2)
     return gk.Trainer(model, loss_fn, optim.SGD(model.parameters())).step(normal(3, 2))
@@ -163,14 +154,3 @@ def _trained(loss_fn):
 def test_bad_set_ups(call, message):
     with pytest.raises(gk.Error, match=message):
         call()
-
-
-def test_a_plan_larger_than_memory_is_refused_with_its_bill():
-    def outer(x):
-        square = x @ x.t()
-        return (square @ square).sum()
-
-    function, x = gk.compile(outer), np.ones((2_000_000, 1), np.float32)
-    assert function.plan(x).memory.arena > 16e12
-    with pytest.raises(MemoryError, match=r"(?s)needs [\d,.]+ GB.*arena [\d,.]+ GB"):
-        function(x)

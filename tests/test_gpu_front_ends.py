@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from gpus import mxnet_gpu
 from onnx import TensorProto, helper
 from oracle import agree, gpu, normal
 
@@ -167,10 +168,7 @@ def test_a_descriptor_is_for_the_groups_of_its_own_backend():
 
 @pytest.fixture
 def context(monkeypatch):
-    device = gpu()
-    monkeypatch.setattr(discovery, "_gpus", lambda: [(device.type, device._number)])
-    monkeypatch.setattr(mx.context, "gpus_in_use", {})
-    return mx.gpu()
+    return mxnet_gpu(monkeypatch)
 
 
 def test_ndarrays_compute_on_the_gpu(context, transfers):

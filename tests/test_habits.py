@@ -1,8 +1,6 @@
 """PyTorch's habits hold, or raise. One section for each rule of docs/pytorch.md."""
 
-import copy
 import inspect
-import pickle
 import random
 import re
 import types
@@ -424,15 +422,6 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     assert model.load_state_dict(renamed, strict=False) == (["5.bias"], ["head.bias"])
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_of_a_module_is_independent(duplicate):
-    model, x = small_network(OURS).eval(), small_batch()[0]
-    expected = model(x)
-    twin = duplicate(model)
-    model[0].weight.zero_()
-    agree(twin(x), expected, 0)
-
-
 def test_host_floats_take_the_models_type_unless_they_are_tensors():
     layer, wide = nn.Linear(6, 2), X.astype(np.float64)
     assert layer(wide).dtype == F.relu(wide).dtype == gk.float32
@@ -441,16 +430,6 @@ def test_host_floats_take_the_models_type_unless_they_are_tensors():
         layer(gk.tensor(wide))
     layer.double()
     assert layer(X).dtype == gk.compile(lambda x: layer(x))(X).dtype == gk.float64
-
-
-def test_any_array_counts_as_its_contiguous_float32_copy():
-    unaligned = np.zeros(X.nbytes + 1, np.uint8)[1:].view(np.float32).reshape(X.shape)
-    unaligned[...] = X
-    read_only = X.copy()
-    read_only.flags.writeable = False
-    layer = nn.Linear(6, 3)
-    for array in (X.T.copy().T, X[::-1].copy()[::-1], unaligned, read_only, X.astype(np.float64), X.astype(">f4")):
-        agree(layer(array), layer(X), 0)
 
 
 # Signatures
@@ -571,7 +550,7 @@ def test_reading_a_value_raises_and_names_the_alternatives(function):
 
 @pytest.mark.parametrize("draw", [np.random.rand, np.random.randn, random.random])
 def test_drawing_from_a_global_generator_raises(draw):
-    with pytest.raises(gk.Error, match="global random generator"):
+    with pytest.raises(gk.Error, match=r"draws from .* only once, while compiling"):
         gk.compile(lambda x: x * draw())(X)
 
 

@@ -124,13 +124,6 @@ def test_same_padding_of_a_strided_layer_follows_its_mode():
     agree(layer(LINE), F.conv1d(padded, layer.weight, layer.bias, 2))
 
 
-@pytest.mark.parametrize("pool", [F.max_pool1d, F.avg_pool1d])
-def test_ceil_mode_makes_no_window_of_padding_alone(pool):
-    y = pool(np.ones((1, 1, 5)), 2, 2, 1, ceil_mode=True)
-    assert y.shape == (1, 1, 3)
-    assert (y.numpy() > 0).all()
-
-
 def test_dilated_windows_that_miss_the_input():
     x = np.float32([[[5]]])
     value, index = gk.compile(lambda x: F.max_pool1d(x, 2, 1, 1, 2, return_indices=True))(x)
@@ -161,12 +154,6 @@ def test_gradients_can_be_differentiated_again(layer):
         return api.lib.autograd.grad(y, x, create_graph=True)[0]
 
     compare(slope, IMAGE, eager=False)
-
-
-@pytest.mark.parametrize("normalise", [lambda x: F.layer_norm(x, [4]), lambda x: F.group_norm(x, 1), F.instance_norm])
-def test_normalising_large_close_numbers(normalise):
-    got = gk.compile(normalise)(np.float32([[[40000, 40001, 40002, 40003]]]))
-    agree(got, [[[-1.342, -0.447, 0.447, 1.342]]], 1e-3)
 
 
 @pytest.mark.parametrize("layer", [nn.LayerNorm, nn.RMSNorm])

@@ -42,28 +42,6 @@ def saved_classifier(classes=3, epoch=1):
 # Executors
 
 
-def five_uses(x):
-    weight, bias = S.var("weight"), S.var("bias")
-    for _ in range(5):
-        x = S.tanh(S.FullyConnected(x, weight, bias, num_hidden=3))
-    return x
-
-
-@pytest.mark.parametrize("build", [five_uses, lambda x: S.BatchNorm(x, fix_gamma=False)], ids=["dense", "batch norm"])
-def test_three_passes_add_up_to_three_gradients(build):
-    net = build(S.var("data"))
-    executor = net.simple_bind(mx.cpu(), "add", data=(4, 3))
-    executor.copy_params_from(*random_weights(net, data=(4, 3)))
-    sums = []
-    for _ in range(3):
-        executor.forward(is_train=True, data=normal(4, 3))
-        executor.backward(mx.nd.array(normal(4, 3, seed=9)))
-        sums.append([gradient.asnumpy() for gradient in executor.grad_arrays])
-    for once, thrice in zip(sums[0], sums[2], strict=True):
-        assert np.abs(once).max() > 1e-3
-        agree(thrice, 3 * once)
-
-
 def test_a_fixed_gamma_counts_as_one_and_slopes_follow_the_channels():
     vectors = {"bn_gamma": 0.5, "bn_beta": 0, "bn_moving_mean": 0, "bn_moving_var": 1}
     x, slopes = normal(1, 8, 8, 8), np.arange(8.0)

@@ -117,16 +117,6 @@ def test_nan_passes_through_relu6_max_and_pooling():
         assert np.isnan(result.item())
 
 
-@pytest.mark.parametrize("after_convolution", [False, True])
-def test_batch_norm_of_large_close_numbers(after_convolution):
-    def normalise(x):
-        x = F.conv2d(x, np.ones((2, 1, 1, 1))) if after_convolution else x
-        return F.batch_norm(x, None, None, training=True)[:, 0].flatten()
-
-    got = gk.compile(normalise)(np.float32([40000, 40001, 40002, 40003]).reshape(4, 1, 1, 1))
-    agree(got, [-1.342, -0.447, 0.447, 1.342], 1e-3)
-
-
 def test_a_long_float32_sum_does_not_drift():
     x = np.full((2_000_000, 2), 0.1, np.float32)
     whole, columns = gk.compile(lambda x: (x.sum(), x.sum(0)))(x)

@@ -12,6 +12,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def in_bytes(nbytes: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:,.1f} {unit}"
+    return f"{nbytes} B"
+
+
 def printable(text: str) -> str:
     """Control characters are spelled out, so that a user's text cannot steer a terminal or break a file."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradkiln import _debug, nn, optim
 from gradkiln._errors import ArgumentError
-from gradkiln._text import counted, listed, printable
+from gradkiln._text import counted, in_bytes, listed, printable
 from gradkiln.cli import runs, settings
 from gradkiln.cli.job import Job
 from gradkiln.cli.models import BUILT_IN
@@ -80,7 +80,7 @@ def _train(options: Namespace, job: Job, folder: RunFolder) -> None:
     if job.rank == 0:
         planned = trainer.plan(*next(batches._batches(1))).memory.total
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        say(f"{parameters:,} parameters, {planned / 1e6:,.1f} MB planned, {job.describe(devices)}")
+        say(f"{parameters:,} parameters, {in_bytes(planned)} planned, {job.describe(devices)}")
 
     folder.notes = run.notes()
     folder.settings = {"model": run.model, **settings.deciding(options), "data": _described(training, run)}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from gradkiln._dtypes import is_float
 from gradkiln.compiler.reverse_loop import reverse_loop
@@ -26,34 +26,41 @@ def gradients(
     """
     nodes, scopes = ancestors((output for output, _ in upstreams), within), Scopes()
     affected = affected_by(nodes, set(targets))
-
-    def propagate(upstreams: Iterable[tuple[Node, Node]], through: Sequence[Node]) -> dict[Node, Node]:
-        sums: dict[Node, _Sum] = defaultdict(_Sum)
-        of_results: dict[Node, dict[Node, Node]] = defaultdict(dict)
-
-        def collect(shares: Iterable[tuple[Node, Node | None]]) -> None:
-            for node, share in shares:
-                if share is not None and node in affected:
-                    assert (share.shape, share.dtype) == (node.shape, node.dtype)
-                    sums[node].add(share)
-
-        collect(upstreams)
-        for node in reversed(through):
-            if node in of_results:
-                with attributed_to(Origin(node.origin.layer, backward=True)):
-                    loop = Loop(node, list(of_results[node]), scopes)
-                    collect(reverse_loop(loop, of_results[node], affected, propagate))
-            elif node in sums and any(operand in affected for operand in node.inputs):
-                if isinstance(node.op, Result):
-                    of_results[node.inputs[1]][node] = sums[node].total()
-                    continue
-                with attributed_to(Origin(node.origin.layer, backward=True)):
-                    rule = node.op.differentiable_gradient if differentiable else node.op.gradient
-                    collect(zip(node.inputs, rule(node, sums[node].total()), strict=True))
-        return {node: each.total() for node, each in sums.items()}
-
-    found = propagate(upstreams, nodes)
+    found = _propagate(affected, scopes, differentiable, upstreams, nodes)
     return [found.get(target) for target in targets]
+
+
+def _propagate(
+    affected: set[Node],
+    scopes: Scopes,
+    differentiable: bool,
+    upstreams: Iterable[tuple[Node, Node]],
+    through: Sequence[Node],
+) -> dict[Node, Node]:
+    sums: dict[Node, _Sum] = defaultdict(_Sum)
+    of_results: dict[Node, dict[Node, Node]] = defaultdict(dict)
+
+    def collect(shares: Iterable[tuple[Node, Node | None]]) -> None:
+        for node, share in shares:
+            if share is not None and node in affected:
+                assert (share.shape, share.dtype) == (node.shape, node.dtype)
+                sums[node].add(share)
+
+    collect(upstreams)
+    for node in reversed(through):
+        if node in of_results:
+            with attributed_to(Origin(node.origin.layer, backward=True)):
+                loop = Loop(node, list(of_results[node]), scopes)
+                inside = partial(_propagate, affected, scopes, differentiable)
+                collect(reverse_loop(loop, of_results[node], affected, inside))
+        elif node in sums and any(operand in affected for operand in node.inputs):
+            if isinstance(node.op, Result):
+                of_results[node.inputs[1]][node] = sums[node].total()
+                continue
+            with attributed_to(Origin(node.origin.layer, backward=True)):
+                rule = node.op.differentiable_gradient if differentiable else node.op.gradient
+                collect(zip(node.inputs, rule(node, sums[node].total()), strict=True))
+    return {node: each.total() for node, each in sums.items()}
 
 
 class _Sum:

@@ -13,6 +13,7 @@ from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError, 
 from gradkiln.ops.promotion import can_hold
 from gradkiln.runtime.device import Device, as_cuda, as_device, home_for
 from gradkiln.runtime.storage import Storage
+from gradkiln.tensors import limits
 from gradkiln.tensors.compiled import Compiled
 from gradkiln.tensors.host import as_array, as_dtype, is_array
 from gradkiln.tensors.layering import call_layer
@@ -60,7 +61,13 @@ class Module(Watched):
             return self._compiled(*args, **kwargs)
         if id(self) not in trace.layer_names:
             self._introduce(trace, current_layer.get())
-        return call_layer(trace.layer_names[id(self)], self.forward, *args, **kwargs)
+        if trace.depth == limits.DEEPEST_MODULE:
+            raise limits.module_too_deep(self)
+        trace.depth += 1
+        try:
+            return call_layer(trace.layer_names[id(self)], self.forward, *args, **kwargs)
+        finally:
+            trace.depth -= 1
 
     def _compile_for(self, device: Device | None) -> None:
         # Weakly, so that a dropped module gives back its weights and arena without waiting for the garbage collector.
@@ -88,6 +95,8 @@ class Module(Watched):
                 return self._rebind_buffer(trace, name, as_tensor(value))
         elif trace is not None and value is not old:
             refuse_traced(self, name, value)
+        if isinstance(value, Module) and any(depth == limits.DEEPEST_MODULE for *_, depth in value._walk("", True)):
+            raise limits.module_too_deep(self)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -147,7 +156,7 @@ class Module(Watched):
     def _own(self, kind: type) -> list[tuple[str, Any]]:
         if kind is Tensor:
             return [(name, vars(self)[name]) for name, _ in self._buffer_names if vars(self)[name] is not None]
-        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+        return [(name, value) for name, value in vars(self).copy().items() if isinstance(value, kind)]
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """The modules directly inside, each once."""
@@ -159,13 +168,19 @@ class Module(Watched):
 
     def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
         """This module and all inside it, parents first."""
-        pending, seen = [(prefix, self)], set()
+        return ((name, module) for name, module, _ in self._walk(prefix, remove_duplicate))
+
+    def _walk(self, prefix: str, remove_duplicate: bool) -> Iterator[tuple[str, Module, int]]:
+        """With each one's depth, which for this one is 1."""
+        pending, seen = [(prefix, self, 1)], set()
         while pending:
-            name, module = pending.pop()
+            name, module, depth = pending.pop()
             if not (remove_duplicate and id(module) in seen):
+                if depth > limits.DEEPEST_MODULE:
+                    raise limits.module_too_deep(self)
                 seen.add(id(module))
-                yield name, module
-                pending += [(_joined(name, own), child) for own, child in reversed(module._own(Module))]
+                yield name, module, depth
+                pending += [(_joined(name, own), child, depth + 1) for own, child in reversed(module._own(Module))]
 
     def modules(self) -> Iterator[Module]:
         """`named_modules` without the names."""

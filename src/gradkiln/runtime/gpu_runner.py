@@ -8,6 +8,7 @@ import numpy as np
 
 from gradkiln import _debug
 from gradkiln._dtypes import Array, int64
+from gradkiln._errors import UsageError
 from gradkiln.backends.gpu.backend import Address, Call, GpuBackend, Recording
 from gradkiln.compiler.schedule import Block, Jump, Launch, Schedule
 from gradkiln.compiler.stages import CHECKS, DERIVED, FIRST_PHASE
@@ -18,6 +19,9 @@ from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.runner import Feed, Runner
 from gradkiln.runtime.storage import Storage, bytes_of, view_of
+
+# Each is recorded, which takes memory and time on the host and in the driver.
+_MOST_LAUNCHES = 500_000
 
 
 @dataclass
@@ -42,6 +46,20 @@ def _sites(commands: Iterator[Launch | Jump], numbers: Iterator[int]) -> list[_S
             for value in range(command.most_steps)[:: -1 if command.reverse else 1]:
                 sites += [_Site(x.number, x.launch, {**x.steps, step: value}) for x in body]
     return sites
+
+
+def _require_few_launches(commands: Sequence[Launch | Jump]) -> None:
+    count, repeats = 0, [1]
+    for command in commands:
+        if isinstance(command, Launch):
+            count += repeats[-1]
+        else:
+            repeats = repeats[:-1] if command.ends else [*repeats, repeats[-1] * command.most_steps]
+    if count > _MOST_LAUNCHES:
+        raise UsageError(
+            f"a program on a GPU can launch at most {_MOST_LAUNCHES:,} kernels, but this one needs {count:,}.\n"
+            "Each step of a scan or a recurrent layer counts. Cut the sequence into chunks, or run it on the CPU."
+        )
 
 
 def cut(block: Block, largest: int) -> tuple[list[int], dict[Node, tuple[int, int]]]:
@@ -73,6 +91,7 @@ class GpuRunner(Runner):
         arenas: tuple[Arena, Arena],
     ) -> None:
         super().__init__(schedule, inputs, states, arenas)
+        _require_few_launches(schedule.commands)
         self._device, self._gpu, launches = device, gpu, schedule.launches
         self._kernels = gpu.load([launch.source for launch in launches])
         self._sites: dict[int, list[_Site]] = defaultdict(list)

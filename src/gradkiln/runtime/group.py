@@ -49,9 +49,10 @@ def shard_sizes(rows: int, shards: int) -> list[int]:
     return [rows // shards + (number < rows % shards) for number in range(shards)]
 
 
-def _fulfil(future: Future[T], task: Callable[[], T]) -> None:
+def _fulfil(future: Future[T], task: list[Callable[[], T]]) -> None:
+    """It takes the task out of its list, so that the thread holds none of a model's memory once the caller goes on."""
     try:
-        future.set_result(task())
+        future.set_result(task.pop()())
     except BaseException as error:
         future.set_exception(error)
 
@@ -64,7 +65,7 @@ def at_once(tasks: Sequence[Callable[[], T]]) -> list[T]:
             helpers.append(_idle_helpers.pop())
         except IndexError:
             helpers.append(queues.Queue("shard", queues.stop_waiting))
-        helpers[-1].put(partial(_fulfil, future, task))
+        helpers[-1].put(partial(_fulfil, future, [task]))
     try:
         first = tasks[0]()
     finally:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gradkiln._files import replace_file
-from gradkiln._text import printable, table
+from gradkiln._text import in_bytes, printable, table
 from gradkiln.runtime.ceilings import Ceilings
 
 _TRACED = ("algorithm", "flops", "bytes_read", "bytes_written", "compute_share", "bandwidth_share")
@@ -33,11 +33,12 @@ class Memory:
 
     @property
     def total(self) -> int:
+        """The sum of all parts."""
         return sum(astuple(self))
 
     def __str__(self) -> str:
-        parts = [f"{part.name} {_size(getattr(self, part.name))}" for part in fields(self)]
-        return f"{_size(self.total)} ({', '.join(parts)})"
+        parts = [f"{part.name} {in_bytes(getattr(self, part.name))}" for part in fields(self)]
+        return f"{in_bytes(self.total)} ({', '.join(parts)})"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +93,7 @@ class Plan:
 
     @property
     def flops(self) -> int:
+        """The sum over all kernels."""
         return sum(kernel.flops for kernel in self.kernels)
 
     @property
@@ -113,13 +115,15 @@ class Plan:
                 _algorithms(kernels) if kernels is not everything else "",
                 str(len(kernels)),
                 f"{sum(k.flops for k in kernels) / 1e6:,.1f}",
-                _size(sum(k.bytes_read for k in kernels)),
-                _size(sum(k.bytes_written for k in kernels)),
+                in_bytes(sum(k.bytes_read for k in kernels)),
+                in_bytes(sum(k.bytes_written for k in kernels)),
             )
             for name, kernels in [*layers.items(), ("total", everything)]
         ]
         layers_table = table(("layer", "algorithms", "kernels", "MFLOP", "read", "written"), rows, text_columns=2)
-        return f"{layers_table}\nmemory: {self.memory}\nat most {_size(self._live_bytes)} of the arena is live at once"
+        return (
+            f"{layers_table}\nmemory: {self.memory}\nat most {in_bytes(self._live_bytes)} of the arena is live at once"
+        )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -130,6 +134,7 @@ class Profile:
 
     @property
     def seconds(self) -> float:
+        """The sum over all kernels."""
         return sum(kernel.seconds or 0 for kernel in self.kernels)
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
@@ -187,10 +192,3 @@ def _algorithms(kernels: Sequence[Kernel]) -> str:
 
 def _label(layer: str) -> str:
     return printable(layer) or "(outside layers)"
-
-
-def _size(nbytes: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= scale:
-            return f"{nbytes / scale:,.1f} {unit}"
-    return f"{nbytes} B"

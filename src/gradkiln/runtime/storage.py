@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from gradkiln._dtypes import Array, DType, Shape, uint8
-from gradkiln._errors import Error
+from gradkiln._errors import Error, OutOfMemoryError
+from gradkiln.backends.cpu.limits import usable_memory
 from gradkiln.backends.gpu.backend import Address, GpuBackend
 from gradkiln.backends.locks import ForkSafe
 from gradkiln.graph.graph import Role
@@ -19,7 +20,18 @@ from gradkiln.runtime import queues
 from gradkiln.runtime.device import Device
 
 _HUGE_PAGE = 2 << 20
+# Asking for the limit takes longer than making a smaller array.
+_SURELY_FITS = 64 << 20
 _transfers = ForkSafe()
+
+
+def require_room(shape: Shape, dtype: DType) -> None:
+    """Linux would grant the memory, and kill the process once it is used."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) > _SURELY_FITS and nbytes > (room := usable_memory()):
+        raise OutOfMemoryError(
+            f"a {dtype} tensor of shape {shape} needs {nbytes / 1e9:,.1f} GB, "
+            f"but this process may use only {room / 1e9:,.1f} GB."
+        )
 
 
 def allocate(nbytes: int) -> Array:
@@ -123,6 +135,7 @@ class Storage:
         if self._array is None:
             with _transfers.lock:  # a program would keep the address of a second block, which is freed
                 if self._array is None:
+                    require_room(self.shape, self.dtype)
                     self._array = view_of(allocate(self.nbytes), 0, self.shape, self.dtype, self.order)
         return self._array
 

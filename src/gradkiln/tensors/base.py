@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from gradkiln.ops.elementwise import cast
 from gradkiln.ops.views import detach, distinct, overwrite
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
+from gradkiln.tensors.limits import require_possible
 from gradkiln.tensors.trace import Trace, compiling, gradients_enabled, recording
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ class View:
     made_in: Trace | None = None
     # The parent's node and the view's, so that a gradient can be asked for with respect to the view.
     nodes: tuple[Node, Node] | None = None
+    # How many views lie between the root and it, with itself.
+    depth: int = 1
 
 
 class TensorBase:
@@ -92,6 +96,7 @@ class TensorBase:
 
     @classmethod
     def _traced(cls, trace: Trace, node: Node) -> Self:
+        require_possible(node.shape)
         tensor = cls._blank(node.shape, node.dtype)
         tensor._trace, tensor._node = trace, node
         if trace.loops:
@@ -262,10 +267,28 @@ class TensorBase:
         return f"{name}({elements}, dtype={self._dtype}{f', device={home.name!r}' if home else ''})"
 
     def __getstate__(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "_aliases"}
         if self._storage is not None:
-            return {name: value for name, value in vars(self).items() if name != "_aliases"}
+            return own
+        # A view of a weight may be how a model ties two layers, so its copy is a view of the weight's copy.
+        if self._view and self._is_view_of_state():
+            return own | {"_view": replace(self._view, nodes=None)}
         return {
             "_shape": self._shape,
             "_dtype": self._dtype,
             "_storage": Storage.owning(np.array(self._array(), order="C")),
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._view:
+            self._view.parent._add_alias(self)
+
+    def _is_view_of_state(self) -> bool:
+        tensor = self
+        while tensor._view and tensor._view.taken_at is None and tensor._view.made_in is None:
+            tensor = tensor._view.parent
+        return tensor._storage is not None and tensor._storage.role in ("parameter", "buffer")
+
+    def _add_alias(self, view: TensorBase) -> None:
+        vars(self).setdefault("_aliases", weakref.WeakValueDictionary())[id(view)] = view

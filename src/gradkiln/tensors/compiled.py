@@ -31,6 +31,11 @@ class Compiled:
     ) -> None:
         self.__wrapped__, self._arena = fn, Arena()
         self._programs = Specializer(fn, name or name_of(fn), [fn], device, self._arena, policy=policy)
+        self._options = device, name, policy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles for itself."""
+        return Compiled, (self.__wrapped__, *self._options)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compiling():

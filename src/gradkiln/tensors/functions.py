@@ -104,5 +104,6 @@ def method_as_function(name: str) -> Callable[..., Any]:
         return method(as_tensor(input), *args, **kwargs)
 
     function.__name__ = function.__qualname__ = name
+    function.__module__ = "gradkiln"  # where pickle finds it, as the activation of a layer
     function.__doc__ = method.__doc__
     return function

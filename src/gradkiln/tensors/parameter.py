@@ -10,6 +10,7 @@ from gradkiln.graph.node import Order
 from gradkiln.runtime.device import home_for
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.base import Changes
+from gradkiln.tensors.limits import require_possible
 from gradkiln.tensors.tensor import Tensor, as_tensor
 from gradkiln.tensors.trace import refuse_inside_trace
 
@@ -34,6 +35,7 @@ class Parameter(Tensor):
     def _zeros(cls, shape: Shape, order: Order | None = None) -> Self:
         """For layers, which know the layout that their kernels want."""
         refuse_inside_trace("Making a parameter, or a layer that has one,")
+        require_possible(shape)
         return cls._stored(Storage(shape, float32, order, "parameter")).requires_grad_()
 
     @classmethod

@@ -18,6 +18,7 @@ from gradkiln.ops.promotion import common_type
 from gradkiln.ops.transcendental import floor
 from gradkiln.ops.views import detach, reshape, wrap_axis
 from gradkiln.tensors.host import as_dtype
+from gradkiln.tensors.limits import require_possible
 from gradkiln.tensors.trace import active
 
 Dims: TypeAlias = int | Sequence[int] | None
@@ -135,4 +136,5 @@ def new(name: str, size: Sequence[Any], dtype: Any, default: DType) -> tuple[Sha
     shape = whole_numbers(name, size)
     if min(shape, default=0) < 0:
         raise ShapeError(f"{name} cannot make a tensor of shape {shape}.")
+    require_possible(shape)
     return shape, default if dtype is None else as_dtype(dtype)

@@ -21,7 +21,7 @@ from gradkiln.runtime.program import Program
 from gradkiln.runtime.selection.chooser import PolicyChooser, checked_policy
 from gradkiln.runtime.selection.policy import Policy
 from gradkiln.runtime.storage import Storage
-from gradkiln.tensors import trees
+from gradkiln.tensors import limits, trees
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.generator import generator
 from gradkiln.tensors.host import as_array, is_array, type_for
@@ -172,7 +172,10 @@ class Specializer:
             # Whole numbers would each become part of the signature.
             kwargs = {**kwargs, "lengths": as_array(kwargs["lengths"]) if kwargs["lengths"] else np.zeros(0, int)}
         if kwargs or not _ARRAY_TYPES.issuperset(map(type, args)):
-            structure = trees.flatten((args, kwargs), leaves)
+            try:
+                structure = trees.flatten((args, kwargs), leaves)
+            except RecursionError:
+                raise limits.recursion_too_deep("the nesting of these arguments goes") from None
         else:  # the usual call, which is quicker this way
             structure, leaves = _flat_call(len(args)), list(args)
         classified = list(map(_classify, leaves))
@@ -222,6 +225,8 @@ class Specializer:
 
     def _trace(self, structure: Hashable, leaves: list[Any], data: list[Any], to_run: bool) -> Specialization:
         fixed = [leaf for leaf, value in zip(leaves, data, strict=True) if value is None]
+        if (count := len(leaves) - len(fixed)) > limits.MOST_ARGUMENTS:
+            raise limits.too_many_arguments(count)
         with watching_in_turn([*self._watched, *fixed]) as watch:
             device = self._device or _device_for(watch, leaves)
             trace = Trace(float_type=watch.float_type, device=device)
@@ -241,6 +246,8 @@ class Specializer:
                     outputs = [_output(trace, leaf) for leaf in results if not _is_plain(leaf)]
                     changed = [number for number, node in inputs.items() if symbols[number]._node is not node]
                     outputs += [symbols[number]._lift(trace) for number in changed]
+                except RecursionError as error:
+                    raise limits.recursion_too_deep(f"a recursion in {self._name} goes") from error
                 finally:
                     for finish in trace.at_end:
                         finish()

@@ -25,7 +25,8 @@ from gradkiln.ops.batch import splitting
 from gradkiln.ops.constants import constant
 from gradkiln.ops.scan import at_step
 from gradkiln.runtime.device import Device
-from gradkiln.runtime.storage import Storage
+from gradkiln.runtime.storage import Storage, require_room
+from gradkiln.tensors import limits
 from gradkiln.tensors.generator import generator
 
 _active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -40,7 +41,9 @@ class Trace:
         # Inputs whose values are fetched anew for each call, such as the learning rate.
         self.feeds: dict[Node, Callable[[], Array | float]] = {}
         self.checks: list[Check] = []
-        self.draws = 0
+        self.draws = self.operations = 0
+        # How many modules are being called, one inside another.
+        self.depth = 0
         # Which shard of a split batch this is, and the keys of the draws that differ from the other shards'.
         self.shard = 0
         self.own_keys: list[Node] = []
@@ -121,6 +124,9 @@ class Trace:
 
     def evaluate(self, nodes: Sequence[Node]) -> list[Array]:
         """End an eager trace: make its checks, then its writes, and give the nodes' values."""
+        for node in nodes:
+            limits.require_possible(node.shape)
+            require_room(node.shape, node.dtype)
         inputs = {node: storage.array for storage, node in self.states.items()}
         fed, ticket = generator.take(lambda: [np.asarray(fetch()) for fetch in self.feeds.values()], self.draws > 0)
         inputs.update(zip(self.feeds, fed, strict=True))
@@ -159,6 +165,10 @@ def refuse_inside_trace(what: str) -> None:
 def recording(trace: Trace | None = None) -> Iterator[Trace]:
     """Record into `trace`; by default, into that of the function being compiled, or else an eager one."""
     trace = trace or compiling() or Trace(eager=True)
+    trace.operations += 1
+    # Only once, so that what tidies up after a failed trace can still run.
+    if trace.operations == limits.MOST_OPERATIONS + 2:  # the trace itself counts as one
+        raise limits.too_many_operations()
     token = _active.set(trace)
     try:
         yield trace

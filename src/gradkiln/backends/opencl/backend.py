@@ -10,6 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import pyopencl as cl
 from pyopencl.characterize import has_src_build_cache
@@ -116,10 +117,16 @@ class OpenClBackend(GpuBackend):
             buffers = target.allocation.handle, source.allocation.handle
             cl.enqueue_copy(self.queue, *buffers, byte_count=nbytes, dst_offset=target.offset, src_offset=source.offset)
 
+    @cached_property
+    def _fill(self) -> tuple[Loaded, cl.Kernel]:
+        """Made once, since PyOpenCL consults a file for each kernel object."""
+        (loaded,) = self.load([_FILL])
+        return loaded, _instance_of(loaded)
+
     def fill(self, target: Address, byte: int, nbytes: int) -> None:
         """By a kernel, since some drivers' own fill ignores the offset or the queue's order."""
-        with self.checked():
-            kernel = _instance_of(self.load([_FILL])[0])
+        with self.checked(), self._lock:  # a kernel object holds its arguments
+            _, kernel = self._fill
             numbers = (struct.pack("<Q", number) for number in (target.offset, nbytes, byte))
             for place, argument in enumerate((target.allocation.handle, *numbers)):
                 kernel.set_arg(place, argument)

@@ -32,7 +32,7 @@ class _Stage:
     """A work group's lines of an operand, a chunk of terms at a time. Local memory holds two, as (terms, lines)."""
 
     def __init__(self, tile: Tile, operand: Operand, block: Index, length: int) -> None:
-        self._k, self._tile, self._operand, self._first = tile.k, tile, operand, block * length
+        self._k, self._operand, self._first = tile.k, operand, block * length
         self._shape = (2, tile.tiling.depth, padded(length))
         self.buffer = tile.k.local(tile.dtype, 2 * tile.tiling.depth * padded(length))
         depth, lanes, threads = tile.tiling.depth, operand.lanes, tile.tiling.threads

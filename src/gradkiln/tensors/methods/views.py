@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from gradkiln._errors import ArgumentError, RangeError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.ops import views
 from gradkiln.ops.constants import fill
-from gradkiln.tensors import indexing, shapes
+from gradkiln.tensors import indexing, limits, shapes, viewing
 from gradkiln.tensors.apply import TensorLike, apply, as_tensor, tracks
 from gradkiln.tensors.base import View
 from gradkiln.tensors.methods.basics import Basics
@@ -35,28 +34,32 @@ class Views(Basics):
         detached: bool = False,
     ) -> Tensor:
         view = View(self, read, write, detached or not gradients_enabled.get(), made_in=compiling())
+        view.depth = self._view.depth + 1 if self._view else 1
+        if view.depth > limits.DEEPEST_VIEW:
+            raise limits.view_too_deep()
         if view.detached:
-            view.read = lambda x: views.detach(read(x))
+            view.read = partial(viewing.detached, read)
         with recording() as trace:
             node = read(self._lift(trace))
             view.taken_at = None if certain else self._state(trace)
+        limits.require_possible(node.shape)
         result = self._plain._blank(node.shape, node.dtype)
         result._view, result._contiguous, result._weak = view, contiguous, self._weak
         result._tracked = not view.detached and tracks([self])
-        vars(self).setdefault("_aliases", weakref.WeakValueDictionary())[id(result)] = result
+        self._add_alias(result)
         return result
 
     def _reshaped(self, shape: Sequence[int], *, may_copy: bool) -> Tensor:
         return self._alias(
-            lambda x: views.reshape(x, shape),
-            lambda x, new: views.reshape(new, x.shape),
+            partial(views.reshape, shape=shape),
+            viewing.reshaped_back,
             contiguous=self._contiguous,
             certain=self._contiguous or not may_copy,
         )
 
     def detach(self) -> Tensor:
         """The same elements, through which no gradient flows."""
-        return self._alias(lambda x: x, lambda x, new: new, contiguous=self._contiguous, detached=True)
+        return self._alias(viewing.same, viewing.replaced, contiguous=self._contiguous, detached=True)
 
     @property
     def data(self) -> Tensor:
@@ -89,7 +92,7 @@ class Views(Basics):
         """The same elements. The compiler chooses layouts, so this costs nothing."""
         if self._contiguous:
             return self  # type: ignore[return-value]
-        return self._alias(lambda x: x, None, contiguous=True, certain=False)
+        return self._alias(viewing.same, None, contiguous=True, certain=False)
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Tensor:
         """Merge a run of dimensions."""
@@ -117,13 +120,12 @@ class Views(Basics):
             views.wrap_axis(axis, self.ndim)
             for axis in shapes.whole_numbers("permute", order if dims is None else [dims])
         ]
-        return self._alias(
-            lambda x: views.permute(x, axes), lambda x, new: views.permute(new, np.argsort(axes).tolist())
-        )
+        return self._alias(partial(views.permute, axes=axes), partial(viewing.permuted_back, axes))
 
     def transpose(self, dim0: int, dim1: int) -> Tensor:
         """Exchange two dimensions."""
-        return self._alias(lambda x: views.swap_axes(x, dim0, dim1), lambda x, new: views.swap_axes(new, dim0, dim1))
+        read = partial(views.swap_axes, first=dim0, second=dim1)
+        return self._alias(read, partial(viewing.swapped_back, dim0, dim1))
 
     def t(self) -> Tensor:
         """The transpose of a matrix."""
@@ -141,7 +143,7 @@ class Views(Basics):
         wanted = shapes.whole_numbers("expand", sizes)
         known = ((-1,) * len(wanted) + self._shape)[self.ndim :]
         shape = [old if new == -1 else new for old, new in zip(known, wanted, strict=True)]
-        return self._alias(lambda x: views.expand(x, shape), None)
+        return self._alias(partial(views.expand, shape=shape), None)
 
     def expand_as(self, other: Tensor) -> Tensor:
         """`expand(other.shape)`"""

@@ -16,6 +16,11 @@ class SplitCompiled:
     def __init__(self, fn: Callable[..., Any], name: str, replicas: Replicas) -> None:
         self.__wrapped__, self._replicas = fn, replicas
         self._function = SplitFunction(replicas, fn, name, [fn])
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy compiles for itself."""
+        return SplitCompiled, (self.__wrapped__, self._name, self._replicas)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compiling():

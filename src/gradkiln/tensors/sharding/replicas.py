@@ -30,6 +30,9 @@ class Replicas:
         self.devices, self.ranks, self.split, self.policy = devices, ranks, split, policy
         self.arenas, self.exchange = [Arena() for _ in devices], Exchange(devices[0])
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replicas, (self.devices, self.ranks, self.split, self.policy)
+
     @property
     def turn(self) -> AbstractContextManager[Any]:
         return self.arenas[0].calls

@@ -100,9 +100,7 @@ class SplitRun:
             last = next((phase for phase in range(start, stop) if parcels[phase]), stop - 1)
             phases = range(start, last + 1)
             with self._ranks.runs.together("run") if self._ranks else nullcontext():
-                outputs = at_once(
-                    [partial(run, *each, phases) for each in zip(self.programs, inputs, strict=True)]
-                )
+                outputs = at_once([partial(run, *each, phases) for each in zip(self.programs, inputs, strict=True)])
                 if last in self._sums:
                     self._sums[last].run()
             if results in phases:

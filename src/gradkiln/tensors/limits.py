@@ -1,0 +1,55 @@
+"""The limits on size and depth that docs/limits.md states, and the errors for going beyond them."""
+
+import math
+
+from gradkiln._dtypes import Shape
+from gradkiln._errors import ShapeError, UsageError
+
+# Passes add a few axes of their own, and parts of NumPy stop at 32.
+MOST_DIMENSIONS = 24
+# As many as a process has addresses. It keeps every index and byte offset far from overflowing 64 bits.
+MOST_ELEMENTS = 1 << 48
+MOST_ARGUMENTS = 10_000
+MOST_OPERATIONS = 200_000
+# Python allows 1,000 frames. Calling or copying a module takes up to four for each level, and reading a view one.
+DEEPEST_MODULE = 128
+DEEPEST_VIEW = 256
+
+
+def require_possible(shape: Shape) -> None:
+    if len(shape) > MOST_DIMENSIONS:
+        raise ShapeError(f"a tensor can have at most {MOST_DIMENSIONS} dimensions, but this one has {len(shape):,}.")
+    if math.prod(filter(None, shape)) > MOST_ELEMENTS:
+        raise ShapeError(f"a tensor can have at most 2**48 elements, so it cannot have the shape {shape}.")
+
+
+def too_many_arguments(count: int) -> UsageError:
+    return UsageError(
+        f"a call can have at most {MOST_ARGUMENTS:,} arrays and floats, but this one has {count:,}.\n"
+        "Each item of a list counts. Pass one array in place of a long list."
+    )
+
+
+def too_many_operations() -> UsageError:
+    return UsageError(
+        f"a compiled function can have at most {MOST_OPERATIONS:,} tensor operations, and this one has more.\n"
+        "A Python loop is written out in full. Use gk.scan, whose cell is traced once, or loop outside the function."
+    )
+
+
+def module_too_deep(outermost: object) -> UsageError:
+    return UsageError(
+        f"modules can be nested at most {DEEPEST_MODULE} deep, and this {type(outermost).__name__} goes deeper, or "
+        "contains itself.\nPut layers side by side, in one nn.Sequential or nn.ModuleList."
+    )
+
+
+def view_too_deep() -> UsageError:
+    return UsageError(
+        f"at most {DEEPEST_VIEW} views, such as slices and reshapes, can be taken one of another.\n"
+        "Take them from the first tensor, or end the chain with clone()."
+    )
+
+
+def recursion_too_deep(what: str) -> UsageError:
+    return UsageError(f"{what} deeper than Python's recursion limit allows. It may be endless.")
