@@ -77,6 +77,7 @@ def test_mixed_sizes_and_stray_files(where, tmp_path, monkeypatch):
     dataset, x, _ = read(tmp_path)
     assert x.shape == (3, 1, 12, 16) and [set(image.flat) for image in x] == [{0}, {100}, {50}]
     assert dataset.remarks[0].startswith("left out 2 files (2 .txt)") and "resized 2 images" in dataset.remarks[1]
+    assert dataset.remarks[2].endswith("empty, which holds no images")
     assert read(tmp_path, image_size=(5, 4), channels=3)[1].shape == (3, 3, 5, 4)
 
 
@@ -85,9 +86,19 @@ def test_a_folder_may_bring_its_own_validation_part(tmp_path):
         save(tmp_path / f"{name}.png", PIXELS)
     training, validation = gk.data.load(tmp_path)
     assert (len(training), len(validation), validation[0][1], validation.classes) == (3, 1, 1, ["cat", "dog"])
+    assert training.remarks == [f"left out the folder {tmp_path / 'test'}"]
     save(tmp_path / "Val/cow/1.png", PIXELS)
     with pytest.raises(gk.Error, match="validation images of cow, but none to train on"):
         gk.data.load(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("train", "test1"), ("seg_train/a", "seg_test/a"), ("Training_set/a", "valid/a")])
+def test_parts_of_the_data_are_not_taken_for_classes(names, tmp_path):
+    for name in (*names, "vehicles/train", "vehicles/contest"):
+        save(tmp_path / name / "1.png", PIXELS)
+    with pytest.raises(gk.Error, match="parts of the data, not classes"):
+        read(tmp_path)
+    assert read(tmp_path / "vehicles")[0].classes == ["contest", "train"]
 
 
 def test_mistakes(tmp_path, monkeypatch):

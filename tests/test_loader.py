@@ -14,6 +14,19 @@ from gradkiln.data import Loader, rows
 X, Y = normal(23, 3), np.arange(23)
 
 
+class Own(gk.data.Dataset):
+    """As one would write it for PyTorch."""
+
+    def __init__(self):
+        pass
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, number):
+        return X[number], Y[number]
+
+
 def labels(loader):
     return [batch[1].tolist() for batch in loader]
 
@@ -22,6 +35,7 @@ def labels(loader):
     "dataset",
     [
         (X, Y),
+        Own(),
         (torch.tensor(X), gk.tensor(Y)),
         (list(X), Y.tolist()),
         list(zip(X, Y, strict=True)),
@@ -97,6 +111,9 @@ def test_a_transform_may_draw_from_numpy_while_a_function_is_traced():
     [
         (lambda: Loader((X, Y[1:])), r"equally long, but have \[23, 22\]"),
         (lambda: Loader(iter([1])), "a Loader needs"),
+        (lambda: Loader(X, comm=True), "mpi4py communicator"),
+        (lambda: gk.data.load("digits")[0].take(Y < 3), "For a mask"),
+        (lambda: gk.data.load("digits")[0][:3], "whole numbers"),
         (lambda: Loader(X, 0), "batch_size must be"),
         (lambda: Loader(X, sample_weights=[1]), "each of the 23 samples"),
         (lambda: Loader(X, probabilities=-Y), "not negative"),

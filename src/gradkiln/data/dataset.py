@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._dtypes import Array, Shape
+from gradkiln._errors import DTypeError
 from gradkiln.data.rows import Rows
 from gradkiln.data.scaling import Standardization
 
@@ -58,7 +59,13 @@ class Dataset:
 
     def take(self, rows: Sequence[int] | Array) -> tuple[Array, Array]:
         """The samples of these numbers in one array, and their labels in another."""
-        stored = self._rows[np.asarray(rows, int)]
+        numbers = np.asarray(rows)
+        if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+            raise DTypeError(
+                "samples are chosen by whole numbers, as in dataset[3] or dataset.take(range(3)). "
+                "For a mask, pass numpy.flatnonzero(mask)."
+            )
+        stored = self._rows[numbers.astype(int)]
         return self._x(stored), self._labels[stored]
 
     def mean_and_std(self) -> tuple[Array, Array]:

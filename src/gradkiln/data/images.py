@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import statistics
 import unicodedata
 from collections import Counter
@@ -18,7 +19,11 @@ from gradkiln.data.dataset import Dataset
 from gradkiln.data.decoding import SUFFIXES, Header, ImageRows, header_of
 from gradkiln.data.rows import Rows, in_pieces, kept
 
-_VALIDATION_NAMES = ("val", "valid", "validation", "test")
+_VALIDATION_NAMES = ("val", "valid", "validation", "test", "testing")
+# Names such as seg_train and test_set.
+_PART = re.compile(
+    r"(?:.*[-_ ])?(train|val|test)(?:ing|id|idation)?(?:[-_ ]?(?:set|data|images)|[-_ ]?[0-9]+)?", re.IGNORECASE
+)
 _LONGEST_SIDE = 224
 # More than this is decoded anew in every epoch.
 _MOST_DECODED = 4 << 30
@@ -55,7 +60,7 @@ def remark_on(strays: Sequence[Path]) -> list[str]:
     return [f"left out {counted(len(strays), 'file')} ({kinds}), such as {stray}" for stray in strays[:1]]
 
 
-def _by_class(folder: Path, strays: list[Path]) -> dict[str, list[Path]]:
+def _by_class(folder: Path, strays: list[Path], remarks: list[str]) -> dict[str, list[Path]]:
     strays += sorted(path for path in folder.iterdir() if not path.is_dir() and not _is_hidden(path.name))
     classes: dict[str, list[Path]] = {}
     for path in _subfolders(folder):
@@ -63,17 +68,35 @@ def _by_class(folder: Path, strays: list[Path]) -> dict[str, list[Path]]:
         name = unicodedata.normalize("NFC", os.fsencode(path.name).decode(errors="backslashreplace"))
         if images := find_images(path, strays):
             classes.setdefault(name, []).extend(images)
+        else:
+            remarks.append(f"left out the folder {path}, which holds no images")
     return classes
 
 
-def _parts(folder: Path, strays: list[Path]) -> list[dict[str, list[Path]]]:
+def _parts(folder: Path, strays: list[Path], remarks: list[str]) -> list[dict[str, list[Path]]]:
     """The folder's classes, or those in its `train` and validation folders."""
     named = {path.name.lower(): path for path in _subfolders(folder)}
     training = named.get("train") or named.get("training")
     if training is None or not _subfolders(training):
-        return [_by_class(folder, strays)]
-    others = (_by_class(named[name], []) for name in _VALIDATION_NAMES if name in named)
-    return [_by_class(training, strays), *filter(None, [next(filter(None, others), None)])]
+        classes = _by_class(folder, strays, remarks)
+        _refuse_parts_as_classes(folder, list(classes))
+        return [classes]
+    parts, used = [_by_class(training, strays, remarks)], [training]
+    for path in (named[name] for name in _VALIDATION_NAMES if name in named):
+        if len(parts) == 1 and _by_class(path, [], []):
+            parts, used = [*parts, _by_class(path, strays, remarks)], [training, path]
+    remarks += [f"left out the folder {path}" for path in named.values() if path not in used]
+    return parts
+
+
+def _refuse_parts_as_classes(folder: Path, names: Sequence[str]) -> None:
+    """`train` alone may be a vehicle."""
+    kinds = {found[1].lower() for name in names if (found := _PART.fullmatch(name))}
+    if "train" in kinds and len(kinds) > 1:
+        raise FileError(
+            f"{folder} has the subfolders {listed(names)}, which seem to be parts of the data, not classes.\n"
+            "Parts must be named train and val or test, and each needs a subfolder of images for each class."
+        )
 
 
 def _usual_size(headers: Sequence[Header]) -> tuple[int, int]:
@@ -83,8 +106,8 @@ def _usual_size(headers: Sequence[Header]) -> tuple[int, int]:
 
 
 def datasets(folder: Path, size: tuple[int, int] | None, channels: int | None, progress: bool) -> list[Dataset]:
-    strays: list[Path] = []
-    parts = _parts(folder, strays)
+    strays, on_folders = list[Path](), list[str]()
+    parts = _parts(folder, strays, on_folders)
     classes = sorted(parts[0])
     if len(classes) < 2:
         found = f"only {classes[0]!r}" if classes else "none"
@@ -101,6 +124,7 @@ def datasets(folder: Path, size: tuple[int, int] | None, channels: int | None, p
     remarks = remark_on(strays)
     if resized := sum(header[:2] != shape[1:] for header in headers):
         remarks.append(f"resized {counted(resized, 'image')} to a height of {shape[1]} and a width of {shape[2]}")
+    remarks += on_folders
 
     numbers, found_sets = {name: number for number, name in enumerate(classes)}, []
     for part, files in zip(parts, paths, strict=True):

@@ -61,6 +61,8 @@ class Loader:
             raise DTypeError(f"transform must be a function of a sample, but is a {type(transform).__name__}.")
         if pad_to_multiple is None and not (isinstance(pad_value, int | float) and pad_value == 0):
             raise ArgumentError("pad_value needs pad_to_multiple. With 1, sequences are padded to the longest.")
+        if comm is not None and not (hasattr(comm, "rank") and hasattr(comm, "size")):
+            raise DTypeError(f"comm must be an mpi4py communicator, but is a {type(comm).__name__}.")
         self._dataset, self._count = _with_length(dataset)
         self._size, self._shuffle, self._seed, self._drop_last = int(batch_size), shuffle, seed, drop_last
         self._transform, self._wants_rng = transform, _has_parameter(transform, "rng")
@@ -137,7 +139,7 @@ class Loader:
     def _parts(self, rows: Array) -> list[Any]:
         """For each part of a sample, an array or a list over the rows."""
         dataset = self._dataset
-        if isinstance(dataset, Dataset):
+        if type(dataset) is Dataset:  # a subclass may have items of its own
             return list(dataset.take(rows))
         if isinstance(dataset, tuple):
             return [part[rows] if is_array(part) else [part[row] for row in rows.tolist()] for part in dataset]

@@ -36,6 +36,8 @@ def samples(
     if source == "digits":
         x = arrays.digits()[0][1]
     elif path.is_dir() or path.suffix.lower() in SUFFIXES:
+        if reading["kind"] != "images":
+            remarks.append("the run was not trained on image files: its samples must have had values from 0 to 255 too")
         return "file", _images(path, shape, remarks)
     else:
         x = arrays.checked_samples(source, _array(path))
