@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -70,6 +71,8 @@ def test_regression_on_a_table_predicts_and_exports_in_the_labels_units(command)
     assert "belongs to the run or its input" in command("predict run new.csv --out new.csv --overwrite", 1)
     assert "Name it with --model" in command("predict run new.csv", 1)
     assert not Path("out.csv").exists()
+    os.mkfifo("pipe")
+    assert "is a device or pipe" in command("predict run new.csv --model own.py:net --out pipe --overwrite", 1)
 
 
 def test_predictions_carry_the_class_names_and_no_formula(command):
@@ -95,7 +98,8 @@ def test_a_folder_of_images(model, command):
     assert len(rows) == 40 and all(row["file"].startswith(row["prediction"]) for row in rows)
     assert table(command("predict run photos/light/01.png"))[0]["prediction"] == "light"
     assert "is a table, but the run was trained on images" in command("predict run houses.csv", 1)
-    assert "Conv" in command("inspect run")
+    assert "Conv" in command("inspect run --graph new/graph.svg")
+    assert "would replace" in command("train run/trained.onnx --data photos --out run --overwrite", 1)
 
 
 @pytest.mark.parametrize("seed", seeds(1))
@@ -136,6 +140,32 @@ def test_resuming_checks_the_run_and_can_move_it_or_make_it_longer(command):
     assert last["epoch"] == 4 and last["loss"] < first["loss"]
 
 
+def test_a_resumed_run_keeps_its_devices_and_its_way_of_reading(command):
+    Path("houses.csv").write_text(Path("houses.csv").read_text().replace("Aix", "Köln"), "cp1252")
+    line = "train own.py:net --data houses.csv"
+    command(f"{line} --label town --encoding cp1252 --device cpu,cpu:1 --val-fraction 0 --epochs 1")
+    said = command(f"{line} --resume --epochs 2")
+    assert "200 training and 0 validation" in said and "on each of cpu, cpu:1" in said
+    assert list(metrics("runs/own-1")[1]) == ["epoch", "loss", "accuracy", "samples_per_second"]
+    assert "its --lr is left out" in command(f"{line} --resume --lr 0.2", 1)
+
+
+def test_a_run_that_is_interrupted_at_once_is_not_taken_for_an_earlier_one(command):
+    line = "train own.py:net --data houses.csv --label town"
+    command(f"{line} --epochs 1")
+    Path("own.py").write_text("raise KeyboardInterrupt")
+    assert main(f"{line} --epochs 2".split()) == 130
+    Path("own.py").write_text(OWN)
+    assert "own-2 has no checkpoint to go on from" in command(f"{line} --epochs 2 --resume")
+    assert (len(metrics("runs/own-1")), len(metrics("runs/own-2"))) == (1, 2)
+
+
+def test_images_for_a_run_of_arrays_get_a_remark(command, capsys):
+    command("train mlp --data digits --epochs 1 --out run")
+    Image.new("L", (8, 8)).save("digit.png")
+    assert main(["predict", "run", "digit.png"]) == 0 and "values from 0 to 255" in capsys.readouterr().err
+
+
 def test_a_stored_run_resumes_and_predicts(command):
     shutil.copytree(SAMPLES / "table-run-1", "run")
     rows = table(command("predict run run/data.csv --model own.py:net --best"))
@@ -151,7 +181,7 @@ def test_the_debug_option_names_the_layer(command):
     with open("own.py", "a") as file:
         file.write("class Log(nn.Module):\n    def forward(self, x): return x.log()\n")
     line = "train own.py:net --data houses.csv --label price"
-    assert "--debug-nan" in command(line, 1)
+    assert "With --debug-nan" in command(line, 1)
     assert 'NaN first appeared in layer "1", in the operator log' in command(f"{line} --debug-nan", 1)
     assert not Path("runs").exists()
 

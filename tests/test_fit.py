@@ -75,7 +75,7 @@ def test_the_best_weights_are_kept(out, tmp_path):
 
     def on_epoch(line):
         seen.append(trainer.model.state_dict())
-        return line["epoch"] == 4
+        return np.int64(line["epoch"]) == 4
 
     wrong = [(X, (Y + 1) % 3)]
     history = trainer.fit(
@@ -107,7 +107,7 @@ def test_a_run_that_fails_at_any_write_resumes_to_the_same_end(error, tmp_path, 
             fit(out, epochs=2)
             break
         except (Killed, gk.Error) as caught:
-            assert error is Killed or "No space left" in str(caught)
+            assert error is Killed or "No space left on device.\nOnce that is mended" in caught.args[0]
         # The seed of a new process decides nothing, once there is a checkpoint.
         fit(out, seed=failing, epochs=2, resume=True)
         assert outcome(out) == expected
@@ -137,7 +137,7 @@ def test_ctrl_c_waits_for_the_step_and_loses_nothing(place, tmp_path):
 
 def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint(tmp_path):
     with pytest.raises(FloatingPointError, match=r"loss became nan in batch 2 of epoch 1.*checkpoint.safetensors is"):
-        fit(tmp_path, batches=[(X, Y), (X * np.nan, Y)])
+        fit(tmp_path, batches=[(X, Y), (X * np.nan, Y)], checkpoint_every=60)
     trainer = make_trainer()
     trainer.load(tmp_path / "checkpoint.safetensors")
     assert all(np.isfinite(array).all() for array in trainer.model.state_dict().values())
@@ -150,7 +150,11 @@ def test_a_run_is_not_overwritten_or_resumed_by_another(tmp_path):
         (lambda: fit(tmp_path), "already holds a run"),
         (lambda: fit(tmp_path, resume=True, epochs=1), "past the end of epoch 1"),
         (lambda: fit(tmp_path, resume=True, batches=Loader((X, Y), 8)), "its batch size is 16, and this one's is 8"),
-        (lambda: make_trainer(hidden=9).fit(shuffled(), 3, out=tmp_path, resume=True), "does not fit this trainer"),
+        (lambda: fit(tmp_path, resume=True, maximize="val_accuracy"), "best val_loss, and this one val_accuracy"),
+        (lambda: fit(tmp_path, resume=True, validation=None), "best val_loss, and this one loss"),
+        (lambda: make_trainer().load(tmp_path), "is a folder"),
+        (lambda: make_trainer().save(tmp_path / "b", extra={"step": 3}), "extra holds modules"),
+        (lambda: make_trainer(hidden=9).fit([X], 3, validation=[X], out=tmp_path, resume=True), "does not fit this"),
         (lambda: fit(tmp_path / "a", on_epoch=lambda _: fit(tmp_path / "a", resume=True)), "another run is writing"),
     ]:
         with pytest.raises(gk.Error, match=message):
@@ -184,11 +188,20 @@ def test_the_curves_show_each_metric_and_its_name_stays_text(tmp_path):
         ([(X, Y)], {"epochs": 0}, "epochs must be"),
         ([(X, Y)], {"resume": True}, "need out"),
         ([(X, Y)], {"maximize": "f1"}, "no metric 'f1'"),
+        ([(X, Y)], {"on_epoch": 3}, "on_epoch must be"),
     ],
 )
 def test_mistakes(batches, options, message):
     with pytest.raises(gk.Error, match=message):
         make_trainer().fit(batches, **options)
+
+
+@pytest.mark.parametrize("name", ["loss", "epoch", "val_loss"])
+def test_a_metric_cannot_mix_with_those_of_fit(name):
+    model = nn.Linear(5, 1)
+    trainer = gk.Trainer(model, lambda m, x: {"total": m(x).sum(), name: m(x).mean()}, optim.SGD(model.parameters()))
+    with pytest.raises(gk.Error, match=f"returns '{name}' after its loss"):
+        trainer.fit([X])
 
 
 class Root(nn.Module):

@@ -72,6 +72,17 @@ def test_the_command_reports_one_ranks_error_once():
     assert "Traceback" not in job.stderr and not Path("runs").exists()
 
 
+def test_an_interruption_is_reported_once():
+    Path("model.py").write_text(
+        "import signal\nfrom gradkiln import nn\nclass Net(nn.Linear):\n    def forward(self, x):\n"
+        "        if self.training and signal.getsignal(2) is not signal.default_int_handler: signal.raise_signal(2)\n"
+        "        return super().forward(x)\n"
+        "def make(): signal.signal(2, signal.default_int_handler); return Net(3, 2)\n"
+    )
+    job = mpiexec("-m", "gradkiln", "train", "model.py:make", "--data", "data.npz")
+    assert (job.returncode, job.stderr) == (130, "gradkiln: interrupted.\n") and "--resume goes on" in job.stdout
+
+
 def test_a_missing_package_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(ImportError, match=r'pip install mpi4py.*extra "mpi"') as caught:

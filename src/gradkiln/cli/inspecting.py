@@ -77,6 +77,7 @@ def inspect(options: Namespace) -> None:
     print(table(("layer", "kind", "output shape", "parameters", "MFLOP"), [*rows, total], text_columns=3), end="\n\n")
     _print_bills(model, [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in specs.values()], options)
     if options.graph:
+        options.graph.parent.mkdir(parents=True, exist_ok=True)
         replace_file(
             options.graph, [(to_svg(layers) if options.graph.suffix.lower() == ".svg" else graph.to_dot()).encode()]
         )

@@ -11,6 +11,9 @@ from gradkiln.runtime.ranks import launched, ranks_of
 
 T = TypeVar("T")
 
+# The exit status after Ctrl-C.
+INTERRUPTED = 130
+
 
 class Job:
     """In its `with` block, an error on any rank ends all, and the first rank reports it."""
@@ -24,6 +27,8 @@ class Job:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self.rank and isinstance(error, KeyboardInterrupt):
+            raise SystemExit(INTERRUPTED) from None  # the first rank says so
         # Any other error is a fault, whose traceback its own rank prints before it aborts the job.
         if self.ranks is None or not (error is None or isinstance(error, Error | OSError)):
             return

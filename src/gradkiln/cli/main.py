@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gradkiln._errors import Error
 from gradkiln._version import VERSION
 from gradkiln.cli import devices, export, inspecting, predict, settings, train
+from gradkiln.cli.job import INTERRUPTED
 
 _COMMANDS = {
     "train": ("Train a model, and write its weights, metrics and checkpoint.", settings.add_arguments, train.train),
@@ -43,5 +44,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print("gradkiln: interrupted.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     return 0

@@ -25,7 +25,7 @@ def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Callab
 count = _number(int, "a whole number from 1 up", lambda n: n >= 1)
 seed = _number(int, "a whole number from 0 up", lambda n: n >= 0)
 amount = _number(float, "a number from 0 up", lambda x: 0 <= x < math.inf)
-share = _number(float, "a number between 0 and 1", lambda x: 0 < x < 1)
+share = _number(float, "a number from 0 to below 1", lambda x: 0 <= x < 1)
 
 
 def sizes(text: str) -> Shape:

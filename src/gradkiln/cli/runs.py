@@ -47,8 +47,8 @@ def first_output(outputs: Any) -> Tensor:
 
 def require_writable(out: Path, overwrite: bool, folder: Path | None = None, *inputs: Path) -> None:
     """For a command's output file. `folder` is that of the run which it reads."""
-    if out.is_dir():
-        raise FileError(f"{out} is a folder, but a file is to be written.")
+    if out.exists() and not out.is_file():  # writing would put a file in its place
+        raise FileError(f"{out} is a {'folder' if out.is_dir() else 'device or pipe'}, but a file is to be written.")
     if out.resolve() in [path.resolve() for path in (*(folder / name for name in FILES if folder), *inputs)]:
         raise FileError(f"{out} belongs to the run or its input. Choose another file.")
     if out.exists() and not overwrite:

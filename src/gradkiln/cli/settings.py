@@ -19,6 +19,12 @@ _DECIDING: dict[str, Any] = {
     "normalize": "standard",
     **dict.fromkeys(["lr", "momentum", "weight_decay", "val_fraction", "cut", "label", "task", "ignore", "image_size"]),
 }
+# What a resumed run keeps too, but may be given anew.
+_PREFERRED: dict[str, Any] = {
+    "device": "cpu",
+    "checkpoint_every": 60,
+    **dict.fromkeys(["threads", "decimal", "encoding"]),
+}
 _EPOCHS = 10
 
 
@@ -36,7 +42,7 @@ def add_arguments(add: parse.AddArgument) -> None:
     add("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--overwrite", action="store_true", help="replace a run that is already in DIR")
     add("--resume", action="store_true", help="go on from the checkpoint in DIR, or in the model's latest run")
-    add("--checkpoint-every", type=parse.amount, default=60, metavar="SECONDS", help="within an epoch; default: 60")
+    add("--checkpoint-every", type=parse.amount, metavar="SECONDS", help="within an epoch; default: 60")
     add("--seed", type=parse.seed, metavar="N", help="for weights, shuffling and dropout; default: 0")
     add("--batch-size", type=parse.count, metavar="N", help="default: 64")
     add("--optimizer", choices=OPTIMIZERS, help="default: adamw")
@@ -48,7 +54,7 @@ def add_arguments(add: parse.AddArgument) -> None:
     add("--normalize", choices=["standard", "none"], help="of the samples; default: standard")
     add("--weights", type=Path, metavar="FILE", help="start from the weights in a safetensors or MXNet .params file")
     add("--cut", metavar="NAME", help="end an ONNX or MXNet model at this tensor or layer, and add a new head")
-    add("--device", default="cpu", metavar="NAME[,NAME]", help="several devices share each batch; default: cpu")
+    add("--device", metavar="NAME[,NAME]", help="several devices share each batch; default: cpu")
     add("--threads", type=parse.count, metavar="N", help="of each device; default: GRADKILN_THREADS, or the cores")
     add("--debug-nan", action="store_true", help="name the layer in which NaN first appears; steps are slower")
     add("--quiet", action="store_true", help="print nothing but errors")
@@ -56,14 +62,21 @@ def add_arguments(add: parse.AddArgument) -> None:
 
 def complete(options: Namespace, stored: Mapping[str, Any] | None) -> None:
     """`stored` is what a checkpoint says of its run."""
-    for name, default in _DECIDING.items():
+    own = {**stored.get("preferences", {}), **stored["settings"]} if stored else {}
+    if options.device not in (None, own.get("--device")):
+        own.pop("--threads", None)  # they were chosen for other devices
+    for name, default in (_DECIDING | _PREFERRED).items():
         if getattr(options, name) is None:
-            setattr(options, name, stored["settings"].get(_flag(name), default) if stored else default)
+            setattr(options, name, own.get(_flag(name), default))
     options.epochs = options.epochs or (stored["epochs"] if stored else _EPOCHS)
 
 
 def deciding(options: Namespace) -> dict[str, Any]:
     return {_flag(name): getattr(options, name) for name in _DECIDING}
+
+
+def preferences(options: Namespace) -> dict[str, Any]:
+    return {_flag(name): getattr(options, name) for name in _PREFERRED}
 
 
 def _flag(name: str) -> str:

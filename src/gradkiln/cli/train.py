@@ -40,6 +40,8 @@ class _Folder(RunFolder):
 def train(options: Namespace) -> None:
     with Job() as job, _debug.enabling("nan") if options.debug_nan else nullcontext():
         out = job.on_first_rank(partial(_output_folder, options))
+        if Path(options.model).resolve() in [(out / name).resolve() for name in runs.FILES]:
+            raise ArgumentError(f"a run in {out} would replace {options.model}, which it needs. Choose another --out.")
         with _Folder(out, resume=options.resume, overwrite=options.overwrite, ranks=job.ranks) as folder:
             settings.complete(options, described_fit(folder) if folder.stored else None)
             options.quiet |= job.rank > 0
@@ -82,24 +84,29 @@ def _train(options: Namespace, job: Job, folder: RunFolder) -> None:
         parameters = sum(parameter.numel() for parameter in model.parameters())
         say(f"{parameters:,} parameters, {in_bytes(planned)} planned, {job.describe(devices)}")
 
-    folder.notes = run.notes()
+    folder.notes, folder.preferences = run.notes(), settings.preferences(options)
     folder.settings = {"model": run.model, **settings.deciding(options), "data": _described(training, run)}
     if source:
         folder.after_weights = partial(source.save, model, run.input_shape, folder.path)
-    advice = "Try a smaller --lr in a new run; --weights can start that from a checkpoint."
-    advice += " With --resume --debug-nan, the layer in which it begins is named." * (not options.debug_nan)
     Fit(
         trainer=trainer,
         batches=batches,
         epochs=options.epochs,
-        validation=held_out,
+        validation=held_out if len(validation) else None,
         folder=folder,
-        maximize="val_accuracy" if run.targets is None else None,
+        maximize="val_accuracy" if run.targets is None and len(validation) else None,
         checkpoint_every=options.checkpoint_every,
         shows_progress=not options.quiet,
-        advice=advice,
+        advice=partial(_advice, folder, options.debug_nan),
     ).run()
     say(f"{folder.path} holds {listed(name for name in runs.FILES if (folder.path / name).exists())}")
+
+
+def _advice(folder: RunFolder, is_debugging: bool) -> str:
+    """For a run that has diverged."""
+    start, resume = ("; --weights can start that from a checkpoint", "--resume ") if folder.has_checkpoint else ("", "")
+    debug = f" With {resume}--debug-nan, the layer in which it begins is named."
+    return f"Try a smaller --lr in a new run{start}." + debug * (not is_debugging)
 
 
 def _task(run: Run) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from gradkiln._dtypes import Array, arithmetic_type
-from gradkiln._errors import ArgumentError, Error, FileError
+from gradkiln._errors import ArgumentError, DTypeError, Error, FileError
 from gradkiln._files import replace_file
 from gradkiln.nn.module import Module
 from gradkiln.optim.lr_scheduler import LRScheduler
@@ -49,6 +49,8 @@ def _plain_number(value: object) -> Any:
 
 def read_arrays(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Any]]:
     """The arrays, and our notes if it is our file."""
+    if Path(path).is_dir():
+        raise FileError(f"{path} is a folder. Name a .safetensors file in it.")
     try:
         with safetensors.safe_open(os.fspath(path), "numpy") as file:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -80,7 +82,9 @@ def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
-def _extra_prefix(name: str) -> str:
+def _extra_prefix(name: str, module: Module) -> str:
+    if not isinstance(module, Module):
+        raise DTypeError(f"extra holds modules, but {name!r} is a {type(module).__name__}.")
     if not isinstance(name, str) or "/" in name:
         raise ArgumentError(f"the name of an extra module must be a string without slashes, but is {name!r}.")
     return f"{_EXTRA}{name}/"
@@ -100,7 +104,8 @@ def snapshot(
     for number, slots in optimizer_state["state"].items():
         arrays.update({f"{_OPTIMIZER}{number}/{name}": array for name, array in slots.items()})
     for name, module in extra.items():
-        arrays.update({_extra_prefix(name) + key: array for key, array in exact_state(module).items()})
+        prefix = _extra_prefix(name, module)
+        arrays.update({prefix + key: array for key, array in exact_state(module).items()})
     notes = {
         "optimizer": {"kind": type(optimizer).__name__, "param_groups": optimizer_state["param_groups"]},
         "scheduler": scheduler and {"kind": type(scheduler).__name__, "state": scheduler.state_dict()},
@@ -123,6 +128,7 @@ def restore(
         raise FileError(
             f"{path} holds weights only. Load it with model.load_state_dict(safetensors.numpy.load_file(...))."
         )
+    extras = {_extra_prefix(name, module): module for name, module in extra.items()}
     try:
         for part, ours in (("optimizer", optimizer), ("scheduler", scheduler)):
             saved_kind, our_kind = notes[part] and notes[part]["kind"], ours and type(ours).__name__
@@ -139,7 +145,7 @@ def restore(
         writes = [
             model._prepare_load(model_part(arrays), strict=True)[1],
             optimizer._prepare_load({"state": state, "param_groups": groups}),
-            *(m._prepare_load(_under(_extra_prefix(name), arrays), strict=True)[1] for name, m in extra.items()),
+            *(m._prepare_load(_under(prefix, arrays), strict=True)[1] for prefix, m in extras.items()),
         ]
         seed, calls = int(notes["random"]["seed"]), int(notes["random"]["calls"])
         if scheduler is not None:  # last, since it writes as soon as it has checked

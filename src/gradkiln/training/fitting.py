@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gradkiln._dtypes import Array
-from gradkiln._errors import ArgumentError, DivergenceError, DTypeError, FileError
+from gradkiln._errors import ArgumentError, DivergenceError, DTypeError, FileError, UsageError
 from gradkiln._text import listed
 from gradkiln.data.loader import Loader
 from gradkiln.tensors import trees
@@ -48,6 +48,10 @@ class _Stopped(Exception):
     pass
 
 
+def _usual_advice() -> str:
+    return "Try a smaller learning rate. GRADKILN_DEBUG=nan names the layer in which it begins."
+
+
 @dataclass(kw_only=True)
 class Fit:
     trainer: Trainer
@@ -61,13 +65,15 @@ class Fit:
     checkpoint_every: float
     shows_progress: bool
     # What to do about a run that has diverged.
-    advice: str = "Try a smaller learning rate. GRADKILN_DEBUG=nan names the layer in which it begins."
+    advice: Callable[[], str] = _usual_advice
 
     def __post_init__(self) -> None:
         if not isinstance(self.epochs, int) or self.epochs < 1:
             raise ArgumentError(f"epochs must be a whole number from 1 up, but is {self.epochs!r}.")
         if not (isinstance(self.checkpoint_every, int | float) and self.checkpoint_every >= 0):
             raise ArgumentError(f"checkpoint_every must be a number of seconds, but is {self.checkpoint_every!r}.")
+        if self.on_epoch is not None and not callable(self.on_epoch):
+            raise DTypeError(f"on_epoch must be a function of an epoch's metrics, but is {self.on_epoch!r}.")
         for name, batches in (
             ("batches", self.batches),
             ("validation", () if self.validation is None else self.validation),
@@ -80,12 +86,16 @@ class Fit:
     def run(self) -> list[dict[str, Any]]:
         if self.folder and self.folder.stored:
             self._resume(self.folder)
-        elif isinstance(self.batches, Loader):
-            self._place.data_seed = self.batches._own_seed()
+        else:
+            self._place.data_seed = self.batches._own_seed() if isinstance(self.batches, Loader) else None
+            if self.folder and self.folder.resumes:
+                self._say(f"{self.folder.path} has no checkpoint to go on from, so a new run starts")
         place, model = self._place, self.trainer.model
         # A model may hold infinities on purpose, as in a mask.
         self._exempt = _not_finite(checkpoint.exact_state(model))
-        self._due = time.monotonic() + self.checkpoint_every
+        # The first step is followed by a checkpoint, so that the run's settings are known whenever it is broken off,
+        # and the other files never stand without one.
+        self._due = time.monotonic() + (self.checkpoint_every if self.folder and self.folder.has_checkpoint else 0)
         with self._request, _modes_kept(model):
             if not model.training:
                 model.train()
@@ -97,6 +107,10 @@ class Fit:
                 self._say(f"stopped. {self.folder.resume_option} goes on from here." if self.folder else "stopped.")
                 if self._request.made is None:  # it was another rank's
                     raise KeyboardInterrupt from None
+            except UsageError:
+                # A rank that the signal met before its run began has left at once, and that is no error.
+                if not self._ranks or self._request.made is None:
+                    raise
         if self.load_best:
             model.load_state_dict(self.folder.best_weights() if self.folder else self._best)
         return place.history
@@ -112,8 +126,6 @@ class Fit:
         self._train(len(place.history) + 1)
         weights = checkpoint.exact_state(self.trainer.model)
         self._require_finite(weights)
-        if self.folder and not self.folder.has_checkpoint:
-            self._write_checkpoint()  # so that the other files never stand without one
         speed = round(place.tally.samples / max(place.tally.seconds, 1e-9), 1)
         line = {"epoch": len(place.history) + 1, **place.tally.means(), **self._validate(), "samples_per_second": speed}
         is_best = all(self._score(line) < self._score(earlier) for earlier in [*place.history, None])
@@ -125,7 +137,8 @@ class Fit:
             self._best = weights
         left = (time.monotonic() - start) * (self.epochs - len(place.history))
         self._say(progress.summary(line, self.epochs, left, is_best and self.validation is not None))
-        place.stopped_early = self.on_epoch is not None and self.on_epoch(dict(line)) is True
+        answer = None if self.on_epoch is None else self.on_epoch(dict(line))
+        place.stopped_early = answer is True or answer is np.True_
         self._write_checkpoint()
 
     def _train(self, epoch: int) -> None:
@@ -190,6 +203,9 @@ class Fit:
         first, loss = line[self.maximize] if self.maximize else 0, line.get("val_loss", line["loss"])
         return math.inf if first is None else -first, math.inf if loss is None else loss
 
+    def _best_by(self) -> str:
+        return self.maximize or ("loss" if self.validation is None else "val_loss")
+
     # Checkpoints
 
     def _diverged(self, what: str) -> DivergenceError:
@@ -198,7 +214,7 @@ class Fit:
             if self.folder and self.folder.has_checkpoint
             else ""
         )
-        return DivergenceError(f"{what} of epoch {len(self._place.history) + 1}.{kept}\n{self.advice}")
+        return DivergenceError(f"{what} of epoch {len(self._place.history) + 1}.{kept}\n{self.advice()}")
 
     def _require_finite(self, arrays: Mapping[str, Array]) -> None:
         if spoiled := sorted(_not_finite(arrays) - self._exempt, key=lambda name: name.startswith(".")):
@@ -218,6 +234,7 @@ class Fit:
             arrays, notes = checkpoint.snapshot(trainer.model, trainer.optimizer, trainer.scheduler, {})
             self._require_finite(arrays)
             own = {"version": _VERSION, "settings": self._settings(self.folder), "epochs": self.epochs}
+            own |= {"best_by": self._best_by(), "preferences": self.folder.preferences}
             self.folder.write_checkpoint(arrays, {**notes, "fit": {**own, **asdict(self._place)}})
         pause = self.checkpoint_every and max(self.checkpoint_every, (time.monotonic() - start) / _WRITING_SHARE)
         self._due = time.monotonic() + pause
@@ -234,7 +251,11 @@ class Fit:
             raise FileError(f"{path} is damaged: its description is incomplete ({error!r}).") from None
         for name, value in self._settings(folder).items():
             if (was := stored["settings"].get(name, value)) != value:
+                was = "left out" if was is None else was
                 raise FileError(f"{path} belongs to another run: its {name} is {was}, and this one's is {value}.")
+        # Weights that were best by one metric cannot be compared with later ones by another.
+        if place.history and (was := stored.get("best_by", self._best_by())) != self._best_by():
+            raise FileError(f"{path} belongs to another run: it keeps the best {was}, and this one {self._best_by()}.")
         if len(place.history) + bool(place.tally.batches) > self.epochs:
             raise ArgumentError(f"{path} is already past the end of epoch {self.epochs}.")
         checkpoint.restore(path, arrays, notes, trainer.model, trainer.optimizer, trainer.scheduler, {})

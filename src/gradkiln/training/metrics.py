@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from gradkiln._errors import ArgumentError
 from gradkiln.tensors.tensor import Tensor
+
+_TAKEN = ("loss", "epoch", "samples_per_second")
 
 
 @dataclass
@@ -25,9 +28,14 @@ class Tally:
         )
         (_, loss), *others = items
         named = [("loss", loss), *((key if isinstance(key, str) else f"metric_{key}", x) for key, x in others)]
-        for name, value in named:
-            if isinstance(value, Tensor) and value.numel() == 1:
-                self.sums[name] = self.sums.get(name, 0) + value.item() * (samples if value.is_floating_point() else 1)
+        numbers = [(name, value) for name, value in named if isinstance(value, Tensor) and value.numel() == 1]
+        for name, _ in numbers[1:]:
+            if name in _TAKEN or name.startswith("val_"):
+                raise ArgumentError(
+                    f"loss_fn returns {name!r} after its loss, but fit needs that name itself. Choose another."
+                )
+        for name, value in numbers:
+            self.sums[name] = self.sums.get(name, 0) + value.item() * (samples if value.is_floating_point() else 1)
         self.samples, self.batches = self.samples + samples, self.batches + 1
         return float(loss.item())
 

@@ -33,14 +33,16 @@ class RunFolder:
     resume_option, overwrite_option = "resume=True", "overwrite=True"
 
     def __init__(self, path: Path, *, resume: bool, overwrite: bool, ranks: Ranks | None) -> None:
-        self.path, self._resume, self._overwrite, self._ranks = path, resume, overwrite, ranks
+        self.path, self.resumes, self._overwrite, self._ranks = path, resume, overwrite, ranks
         self.stored: Stored | None = None
         self.has_checkpoint = False
         # What must be the same for a run to go on, and what the weights' metadata says.
         self.settings: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}
+        # Choices that a run keeps when it goes on, unless it is given others.
+        self.preferences: dict[str, Any] = {}
         self.after_weights: Callable[[], None] = lambda: None
-        self._cleanup = contextlib.ExitStack()
+        self._cleanup, self._made = contextlib.ExitStack(), list[Path]()
 
     def _on_first_rank(self, work: Callable[[], Any]) -> Any:
         return self._ranks.from_first("use the run's folder", work) if self._ranks else work()
@@ -54,7 +56,9 @@ class RunFolder:
         self.has_checkpoint = self.stored is not None
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is KeyboardInterrupt:
+            self._made.clear()
         self._cleanup.close()
 
     def _open(self) -> Stored | None:
@@ -63,11 +67,11 @@ class RunFolder:
         self._lock()
         present = [name for name in self.files if (self.path / name).exists()]
         remove_leftovers(self.path, self.files)
-        if self._resume and CHECKPOINT in present:
+        if self.resumes and CHECKPOINT in present:
             return checkpoint.read_arrays(self.path / CHECKPOINT)
         if present and not self._overwrite:
             more = f"go on with it with {self.resume_option}, " if CHECKPOINT in present else ""
-            lack = f", but no {CHECKPOINT} to resume from" if self._resume else ""
+            lack = f", but no {CHECKPOINT} to resume from" if self.resumes else ""
             raise FileError(
                 f"{self.path} already holds a run{lack}. Choose another folder, {more}or pass {self.overwrite_option}."
             )
@@ -88,9 +92,20 @@ class RunFolder:
                 raise FileError(f"another run is writing to {self.path} at this moment.") from None
         else:
             self._cleanup.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a forked child may hold the handle too
-        self._cleanup.callback(_remove_if_empty, missing)
+        # A mistake leaves no empty folder. An interruption does, or a search for the latest run would find another.
+        self._made += missing
+        self._cleanup.callback(_remove_if_empty, self._made)
         if not os.access(self.path, os.W_OK):
             raise FileError(f"cannot write in the folder {self.path}.")
+
+    def _write(self, write: Callable[[], None]) -> None:
+        self._made.clear()
+        try:
+            self._on_first_rank(write)
+        except FileError as error:
+            again = f"{self.resume_option} goes on from the last checkpoint" if self.has_checkpoint else "start again"
+            error.args = (f"{error.args[0]}\nOnce that is mended, {again}.", *error.args[1:])
+            raise
 
     def write_checkpoint(self, arrays: Mapping[str, Array], notes: Mapping[str, Any]) -> None:
         def write() -> None:
@@ -98,7 +113,7 @@ class RunFolder:
             for name in () if self.has_checkpoint else set(self.files) - {CHECKPOINT}:
                 (self.path / name).unlink(missing_ok=True)  # of the run that is being overwritten
 
-        self._on_first_rank(write)
+        self._write(write)
         self.has_checkpoint = True
 
     def write_epoch(self, weights: Mapping[str, Array], history: Sequence[curves.Line], is_best: bool) -> None:
@@ -109,7 +124,7 @@ class RunFolder:
             replace_file(self.path / CURVES, [curves.draw(history).encode()])
             replace_file(self.path / METRICS, (f"{json.dumps(line)}\n".encode() for line in history))
 
-        self._on_first_rank(write)
+        self._write(write)
 
     def best_weights(self) -> dict[str, Array]:
         return self._on_first_rank(lambda: checkpoint.read_arrays(self.path / BEST)[0])
