@@ -119,10 +119,21 @@ def test_spellings_that_look_alike_are_pointed_out(read):
     ]
 
 
+def test_what_float32_would_merge_is_kept_apart_or_pointed_out(read):
+    rows = "".join(f"{1_700_000_000 + n},{10**17 + n % 2},{['a', 'NA'][n % 2]}\n" for n in range(4))
+    dataset, *_ = read("time,code,word\n" + rows, label="code")
+    assert dataset.classes == [str(10**17), str(10**17 + 1)]
+    assert any("'time' to steps of 128" in remark for remark in dataset.remarks)
+    for options in ({"label": 1}, {"label": "code", "ignore": [0]}, {"label": "code", "ignore": "code"}):
+        with pytest.raises(gk.Error, match=r"names of columns|cannot be ignored"):
+            read("time,code,word\n" + rows, **options)
+
+
 def test_gaps_are_filled_or_left_out_and_that_is_said(read):
     dataset, x, y = read("a,b,kind\n1,NA,x\n,4,y\n3,8,None\n5,6,\n", task="classification")
     assert (x.tolist(), y.tolist(), dataset.classes) == ([[1, 6], [3, 4], [3, 8]], [1, 2, 0], ["None", "x", "y"])
     assert dataset.remarks == [
+        "took 'None' in the column 'kind' for a class, not a gap",
         "left out 1 row without a label, the first on line 5",
         "filled 1 empty cell of 'a' with the mean, 3",
         "filled 1 empty cell of 'b' with the mean, 6",

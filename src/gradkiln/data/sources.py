@@ -1,7 +1,7 @@
 """From what the user names to checked training and validation samples."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +45,10 @@ def load(
     for name, value, choices in (("task", task, TASKS), ("decimal", decimal, MARKS), ("channels", channels, (1, 3))):
         if value is not None and value not in choices:
             raise ArgumentError(f"{name} must be {' or '.join(map(repr, choices))}, but is {value!r}.")
+    ignored = list(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else [ignore]
+    for column in ignored + [label] * (label is not None):
+        if not isinstance(column, str):
+            raise DTypeError(f"label and ignore take the names of columns, but got {column!r}.")
     if val_fraction is not None and not (isinstance(val_fraction, int | float) and 0 <= val_fraction < 1):
         raise ArgumentError(f"val_fraction must be a number from 0 to below 1, but is {val_fraction!r}.")
     path, size = Path(source).expanduser(), _height_and_width(image_size)
@@ -57,9 +61,9 @@ def load(
 
     if source != "digits" and path.is_file() and path.suffix.lower() != ".npz" and (label or is_table(path)):
         refuse_options("a folder of images", image_size=size, channels=channels)
-        found = [tables.dataset(path, label, task, [ignore] if isinstance(ignore, str) else ignore, decimal, encoding)]
+        found = [tables.dataset(path, label, task, ignored, decimal, encoding)]
     else:
-        refuse_options("a table", label=label, ignore=ignore, decimal=decimal, encoding=encoding)
+        refuse_options("a table", label=label, ignore=ignored, decimal=decimal, encoding=encoding)
         if parts := _arrays(source, path):
             refuse_options("a folder of images", image_size=size, channels=channels)
             found = arrays.datasets(parts, task == "regression")

@@ -48,6 +48,19 @@ def numbers_in(table: Table, chunk: Chunk, column: int, mark: str) -> Array:
     return values
 
 
+def extremes(values: Array) -> Array:
+    """The least and the greatest, without NaN if there are others."""
+    return np.array([np.fmin.reduce(values), np.fmax.reduce(values)])
+
+
+def remark_on_rounding(name: str, values: Array) -> list[str]:
+    """For numbers, such as times in seconds, that differ by little compared with their size."""
+    low, high = extremes(values)
+    step = float(np.spacing(float32.type(max(-low, high))))
+    remark = f"float32 rounds the numbers of {name!r} to steps of {step:g}; subtract {low:.15g} from them to keep more"
+    return [remark] * bool(0 < high - low < 100 * step)
+
+
 class Encoder:
     """Counts what it meets on the way: each column's sum, and the cells that it has no number or category for."""
 
@@ -55,6 +68,7 @@ class Encoder:
         self._table, self._mark = table, mark
         self._columns = {table.column(feature.name): feature for feature in features}
         self._sums, self._known, self._unknown = dict.fromkeys(self._columns, 0.0), Counter[int](), Counter[int]()
+        self._extremes = {column: np.full(2, np.nan) for column in self._columns}
 
     def encode(self, chunk: Chunk) -> Array:
         """Missing numbers are NaN."""
@@ -64,6 +78,7 @@ class Encoder:
                 parts.append(numbers_in(self._table, chunk, column, self._mark)[:, None])
                 known = int((~np.isnan(parts[-1])).sum())
                 self._sums[column] += np.nansum(parts[-1])
+                self._extremes[column] = extremes(np.append(self._extremes[column], parts[-1]))
             else:
                 places = {category: place for place, category in enumerate(feature.categories)}
                 found = np.array([places.get(cleaned(cell), -1) for cell in chunk.columns[column]])
@@ -79,6 +94,7 @@ class Encoder:
 
     def remarks(self) -> Iterator[str]:
         for column, feature in self._columns.items():
+            yield from remark_on_rounding(feature.name, self._extremes[column])
             if (count := self._unknown[column]) and feature.categories is None:
                 yield f"filled {counted(count, 'empty cell')} of {feature.name!r} with the mean, {feature.fill:g}"
             elif count:

@@ -16,7 +16,7 @@ from gradkiln._errors import ArgumentError, FileError
 from gradkiln._text import counted, listed
 from gradkiln.data.dataset import Dataset
 from gradkiln.data.rows import kept
-from gradkiln.data.tables.features import Encoder, Feature, filled, numbers_in
+from gradkiln.data.tables.features import Encoder, Feature, filled, numbers_in, remark_on_rounding
 from gradkiln.data.tables.numbers import MISSING, number
 from gradkiln.data.tables.survey import Findings, decimal_mark, survey
 from gradkiln.data.tables.text import Chunk, Table, cleaned
@@ -37,6 +37,8 @@ def dataset(
             f"{path} needs a label: the name of the column to predict. It has {listed(map(repr, table.names))}."
         )
     target, ignored = table.column(label), set(map(table.column, ignore))
+    if target in ignored:
+        raise ArgumentError(f"the column {label!r} is the label, so it cannot be ignored.")
     wanted = {column: _MOST_CATEGORIES for column in range(len(table.names)) if column not in ignored}
     findings, count = survey(table, wanted | {target: _MOST_CLASSES})
     of_label, remarks = findings.pop(target), list[str]()
@@ -62,6 +64,7 @@ def dataset(
     if (unlabelled := np.isnan(y)).any():
         line = np.concatenate(lines)[unlabelled][0]
         remarks.append(f"left out {counted(int(unlabelled.sum()), 'row')} without a label, the first on line {line}")
+    remarks += remark_on_rounding(table.names[target], y)
     y = np.nan_to_num(y)[:, None].astype(float32) if classes is None else np.nan_to_num(y).astype(int64)
     reading = {"kind": "table", "label": table.names[target], "decimal": mark, "features": list(map(asdict, features))}
     names = None if classes is None else list(dict.fromkeys(classes.values()))
@@ -129,8 +132,10 @@ def _classes(
         return None
     if found.values is None or (task is None and len(cells) == cells.total() > 2):
         raise FileError(f"{table.path}: the values of {name!r} hardly repeat, so they seem to be no classes.")
-    if None in values.values():
+    # Longer numbers, such as codes, would be rounded into one class.
+    if None in values.values() or any(abs(value) >= 1e15 for value in numbers):
         remarks += _look_alikes(name, cells)
+        remarks += [f"took {x!r} in the column {name!r} for a class, not a gap" for x in cells if x.lower() in MISSING]
         return {cell: cell for cell in sorted(cells)}
     return {cell: f"{values[cell]:.15g}" for cell in sorted(cells, key=lambda cell: values[cell] or 0)}
 
