@@ -32,6 +32,27 @@ def test_steps_give_the_single_device_weights(devices):
     assert all(parameter.grad is None for parameter in several.model.parameters())
 
 
+class Tally(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, dtype in {"average": gk.float32, "highest": gk.float32, "positive": gk.int64}.items():
+            self.register_buffer(name, gk.zeros((), dtype=dtype))
+
+    def forward(self, x):
+        self.average = 0.5 * self.average + 0.5 * x.mean()
+        self.highest = gk.maximum(self.highest, x.amax())
+        self.positive += (x > 0).sum()
+        return x
+
+
+def test_buffers_take_reductions_over_the_whole_batch():
+    tally = Tally()
+    run = gk.compile(tally, device=TWO)
+    for _ in range(2):
+        run(np.float32([1, -2, 3, 4, 14]))
+    assert tally.state_dict() == {"average": 3, "highest": 14, "positive": 8}
+
+
 def test_a_step_in_parts_accumulates_and_a_checkpoint_moves_between_device_lists(tmp_path):
     one, two = trainer_of(), trainer_of(device=TWO)
     for trainer in (one, two):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gradkiln._dtypes import Shape, arithmetic_type, int64, is_float
+from gradkiln._dtypes import Shape, arithmetic_type, boolean, int64, is_float
 from gradkiln.graph.node import Node, Origin, ancestors, attributed_to
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.batch import cannot_split, split_as
@@ -116,7 +116,8 @@ class Shard:
         if is_own:
             value = ew.mul(ew.widened(value), self.place.rows / self.place.total)
         elif self.place.number:
-            value = fill(0, value.shape, value.dtype)
+            # Not plain zeros: all shards must exchange the pools that the value needs, and this one after those.
+            value = ew.where(fill(False, value.shape, boolean), value, fill(0, value.shape, value.dtype))
         return self.pool("sum", value, storage)
 
     def start_gradient(self, loss: Node) -> float:
