@@ -23,9 +23,9 @@ def test_the_manual_states_them():
 def test_dimensions():
     x = normal(2, *[1] * (limits.MOST_DIMENSIONS - 2), 3)
     agree(gk.compile(lambda x: (x * x).sum(-1, keepdim=True).softmax(0).sum())(x), 1.0)
-    for call in (gk.tensor(x).unsqueeze, lambda _: gk.compile(gk.exp)(x[None]), lambda _: gk.zeros(*[1] * 100)):
+    for call in (lambda _: gk.tensor(x)[None], lambda _: gk.zeros(*[1] * 100), gk.compile(gk.exp), gk.from_numpy):
         with pytest.raises(gk.Error, match="at most 24 dimensions"):
-            call(0)
+            call(x[None])
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,15 @@ def test_nested_modules():
 
 
 def test_a_module_that_contains_itself():
-    model = nn.Sequential(nn.ReLU())
-    with pytest.raises(gk.Error, match="contains itself"):
-        model.append(model)(normal(2))
+    model = nn.Sequential(layer := nn.Linear(2, 2))
+    for close_circle in (
+        lambda: model.append(model),
+        lambda: setattr(layer, "parent", model),
+        lambda: nn.utils.parametrize.register_parametrization(layer, "weight", model),
+    ):
+        with pytest.raises(gk.Error, match="contains itself"):
+            close_circle()
+    assert list(model.eval().state_dict()) == ["0.weight", "0.bias"]
 
 
 def test_views_of_views():

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from gradkiln.backends.cpu import pool
 from gradkiln.compiler import pipeline
 from gradkiln.runtime import queues, storage
 from gradkiln.runtime.cpu_runner import CpuRunner
+from gradkiln.runtime.program import Program
 from gradkiln.tensors.generator import generator
 
 X = normal(8, 6)
@@ -172,6 +174,46 @@ def test_a_call_sees_all_of_another_threads_step_or_none_of_it(on_gpu):
     trainer.step(), predict(rows)
     _, results = together(repeated(300, trainer.step), repeated(300, predict, rows))
     assert not any(result.numpy().any() for result in results)
+
+
+def interrupted(monkeypatch, owner, name, work, other):
+    """The result of `work`. After its first call of that method, a second thread does `other`, or waits its turn."""
+    plain, thread = getattr(owner, name), threading.Thread(target=other, daemon=True)
+
+    def pausing(*arguments):
+        result = plain(*arguments)
+        if threading.current_thread() is threading.main_thread() and thread.ident is None:
+            thread.start()
+            while thread.is_alive() and not queues.running._waiting:
+                time.sleep(0.001)
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, pausing)
+        result = work()
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+    return result
+
+
+def test_state_is_read_and_loaded_in_one_turn(monkeypatch):
+    model, results = nn.Linear(6, 5), []
+    trainer, before, expected = trainer_for(model), model.state_dict(), model(X)
+    same_bits(interrupted(monkeypatch, gk.Tensor, "numpy", model.state_dict, lambda: trainer.step(X)), before)
+    assert not np.array_equal(model.bias.numpy(), before["bias"])
+    load = partial(model.load_state_dict, before)
+    interrupted(monkeypatch, storage.Storage, "write", load, lambda: results.append(model(X)))
+    agree(results[0], expected, 0)
+
+
+def test_no_step_comes_between_the_programs_of_a_split_call(monkeypatch):
+    model = nn.Linear(6, 5)
+    trainer = trainer_for(model)
+    # The second product comes after the shards' exchange.
+    split = gk.compile(lambda x: model(x + model(x).mean()), device=["cpu", "cpu:1"])
+    expected = split(X)
+    agree(interrupted(monkeypatch, Program, "run", lambda: split(X), lambda: trainer.step(X)), expected, 0)
+    assert not np.array_equal(split(X), expected)
 
 
 def test_programs_that_only_read_the_same_weights_run_side_by_side(monkeypatch):

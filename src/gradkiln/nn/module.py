@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import textwrap
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 from gradkiln._dtypes import Array, arithmetic_type, bfloat16, float16, float32, float64, is_float
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError, current_layer
 from gradkiln.ops.promotion import can_hold
+from gradkiln.runtime import queues
 from gradkiln.runtime.device import Device, as_cuda, as_device, home_for
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors import limits
@@ -95,7 +96,9 @@ class Module(Watched):
                 return self._rebind_buffer(trace, name, as_tensor(value))
         elif trace is not None and value is not old:
             refuse_traced(self, name, value)
-        if isinstance(value, Module) and any(depth == limits.DEEPEST_MODULE for *_, depth in value._walk("", True)):
+        if isinstance(value, Module) and any(
+            inner is self or depth == limits.DEEPEST_MODULE for _, inner, depth in value._walk("", True)
+        ):
             raise limits.module_too_deep(self)
         super().__setattr__(name, value)
 
@@ -315,7 +318,9 @@ class Module(Watched):
 
     def state_dict(self) -> dict[str, Array]:
         """Read-only NumPy snapshots of parameters and buffers, under PyTorch's keys and in its layouts."""
-        return {name: tensor.numpy() for name, tensor in self._state().items()}
+        state = self._state()
+        with queues.one_turn(lambda: queues.Use(reads=_storages(state.values()))):
+            return {name: tensor.numpy() for name, tensor in state.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
         """Copy arrays into the parameters and buffers of the same names. After an error nothing has changed."""
@@ -375,11 +380,16 @@ def _detached(value: Any) -> Any:
     return value.detach() if getattr(value, "requires_grad", False) else value
 
 
+def _storages(tensors: Iterable[Tensor]) -> frozenset[object]:
+    return frozenset(tensor._storage.whole for tensor in tensors if tensor._storage is not None)
+
+
 def _write_all(tensors: Mapping[str, Tensor], arrays: Mapping[str, Array]) -> None:
-    for name, array in arrays.items():
-        storage = tensors[name]._storage
-        assert storage is not None
-        storage.write(array)
+    with queues.one_turn(lambda: queues.Use(writes=_storages(tensors[name] for name in arrays))):
+        for name, array in arrays.items():
+            storage = tensors[name]._storage
+            assert storage is not None
+            storage.write(array)
 
 
 def _as_buffer(value: Any) -> Tensor:

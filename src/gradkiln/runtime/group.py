@@ -58,13 +58,13 @@ def _fulfil(future: Future[T], task: list[Callable[[], T]]) -> None:
 
 
 def at_once(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """Run each in a thread of its own. All have ended before the first one's error is raised."""
+    """Run each in a thread of its own, within the caller's turn. All have ended before the first error is raised."""
     others, helpers = [Future[T]() for _ in tasks[1:]], []
     for future, task in zip(others, tasks[1:], strict=True):
         try:
             helpers.append(_idle_helpers.pop())
         except IndexError:
-            helpers.append(queues.Queue("shard", queues.stop_waiting))
+            helpers.append(queues.Queue("shard", queues.work_for_others))
         helpers[-1].put(partial(_fulfil, future, [task]))
     try:
         first = tasks[0]()

@@ -16,7 +16,7 @@ class Line(Generic[T]):
     """
 
     def __init__(self, clash: Callable[[T, T], bool]) -> None:
-        self._clash = clash
+        self._clash, self._thread = clash, threading.local()
         self._empty()
         os.register_at_fork(after_in_child=self._empty)
 
@@ -28,13 +28,20 @@ class Line(Generic[T]):
     def join(self, work: T) -> None:
         """Returns when its turn has come. `leave` must follow, even if this is interrupted."""
         self._members[work] = threading.get_ident()
-        if len(self._members) > 1:
+        if len(self._members) > 1 and not self.is_covered():
             with self._moved:
                 self._waiting += 1
                 try:
                     self._moved.wait_for(lambda: self._is_free(work))
                 finally:
                     self._waiting -= 1
+
+    def cover(self, covered: bool) -> None:
+        """A covered thread's work is part of some whose turn has come. It must not wait behind what waits for that."""
+        self._thread.covered = covered
+
+    def is_covered(self) -> bool:
+        return getattr(self._thread, "covered", False)
 
     def _is_free(self, work: T) -> bool:
         earlier = itertools.takewhile(lambda member: member[0] is not work, self._members.copy().items())

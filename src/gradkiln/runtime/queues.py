@@ -7,8 +7,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -94,6 +95,29 @@ class _User(Protocol):
 running = Line[_User](lambda one, other: one.use().clashes(other.use()))
 
 
+@dataclass(eq=False)
+class _Turn:
+    use: Callable[[], Use]
+
+
+@contextmanager
+def one_turn(use: Callable[[], Use]) -> Iterator[None]:
+    """Several runs, or reads and writes by the host, that other threads see as one. `use` must cover them all."""
+    if running.is_covered():
+        yield
+        return
+    if pending:
+        settle(use())
+    turn = _Turn(use)
+    try:
+        running.join(turn)
+        running.cover(True)
+        yield
+    finally:
+        running.cover(False)
+        running.leave(turn)
+
+
 class Run(Future[Any]):
     """A submitted run. Once it is done, `seconds` is the time that it took, without its time in the queue."""
 
@@ -128,6 +152,12 @@ pending: dict[Run, tuple[Use, Event]] = {}
 def stop_waiting() -> None:
     """For a thread that makes runs whose turn has come: `settle` would have it wait for itself."""
     _thread.in_turn = True
+
+
+def work_for_others() -> None:
+    """For a thread that only ever makes runs within another thread's `one_turn`."""
+    stop_waiting()
+    running.cover(True)
 
 
 def submit(devices: Sequence[Device], use: Use, work: Callable[[], Any]) -> Run:

@@ -15,7 +15,7 @@ from gradkiln.ops.promotion import number_type
 from gradkiln.ops.views import reshape
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
-from gradkiln.tensors import shapes
+from gradkiln.tensors import limits, shapes
 from gradkiln.tensors.apply import copy_of
 from gradkiln.tensors.functions import require
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
@@ -37,6 +37,7 @@ def from_numpy(ndarray: Array) -> Tensor:
         return tensor(ndarray)
     if not _shareable(ndarray):
         raise DTypeError("from_numpy can share only a writable, contiguous array of an element type. gk.tensor copies.")
+    limits.require_possible(ndarray.shape)
     return Tensor._stored(Storage.owning(ndarray, exposed=True))
 
 

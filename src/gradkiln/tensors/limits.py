@@ -33,7 +33,8 @@ def too_many_arguments(count: int) -> UsageError:
 def too_many_operations() -> UsageError:
     return UsageError(
         f"a compiled function can have at most {MOST_OPERATIONS:,} tensor operations, and this one has more.\n"
-        "A Python loop is written out in full. Use gk.scan, whose cell is traced once, or loop outside the function."
+        "A Python loop is written out in full. Use gk.scan, whose cell is traced once, or loop outside the function.\n"
+        "An optimizer's update counts too: AdamW takes about 40 operations for each parameter tensor."
     )
 
 

@@ -9,6 +9,7 @@ from gradkiln._errors import ArgumentError, DTypeError, ShapeError, UsageError
 from gradkiln.nn.containers import ModuleDict, ModuleList
 from gradkiln.nn.module import Module
 from gradkiln.runtime.storage import Storage
+from gradkiln.tensors import limits
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.tensor import Tensor, TensorLike, as_tensor
 from gradkiln.tensors.trace import gradient_mode, refuse_inside_trace
@@ -158,6 +159,8 @@ def register_parametrization(module: M, tensor_name: str, parametrization: Modul
     for name, value in (("module", module), ("parametrization", parametrization)):
         if not isinstance(value, Module):
             raise DTypeError(f"{name} must be an nn.Module, but is a {type(value).__name__}.")
+    if any(inner is module for inner in parametrization.modules()):  # before the tensor is taken out
+        raise limits.module_too_deep(module)
     lists = _lists(module)
     if not lists and hasattr(module, "parametrizations"):
         raise ArgumentError(f'this {type(module).__name__} already uses the name "parametrizations".')

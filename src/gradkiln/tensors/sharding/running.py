@@ -1,7 +1,7 @@
 """Runs the shards of one call side by side, with an exchange wherever they need one another."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -48,10 +48,11 @@ class SplitRun:
         programs = [*self.programs, *self._sums.values(), *self._delivery, *others]
         return queues.Use.of((program.use() for program in programs), also_writes=[self._ranks or self._exchange])
 
-    def settle(self) -> None:
-        """Wait for earlier submitted runs, which the shards' threads do not."""
+    def turn(self, *others: Program) -> AbstractContextManager[None]:
+        """All shards must see the same weights, so no other thread's step may come between their programs."""
         if queues.pending:
-            queues.settle(self.use())
+            queues.take_turn(*(x.whole for _, call in self._calls for x in call.data if isinstance(x, Storage)))
+        return queues.one_turn(partial(self.use, *others))
 
     def capture(self) -> None:
         """For a run that is made later."""
@@ -62,8 +63,9 @@ class SplitRun:
         return [found.inputs(call) for found, call in self._calls]
 
     def call(self) -> Any:
-        self.forward()
-        return self.commit()
+        with self.turn():
+            self.forward()
+            return self.commit()
 
     def forward(self) -> None:
         self._run(0, self.layout.rounds.results + 1)
@@ -84,7 +86,8 @@ class SplitRun:
         if self._inputs is None:
             self._inputs, ticket = generator.take(self._fetch, self._first.draws)
         try:
-            self._run_phases(start, stop, self._inputs)
+            with self.turn():
+                self._run_phases(start, stop, self._inputs)
         except BaseException:
             generator.give_back(ticket)
             raise
@@ -95,7 +98,6 @@ class SplitRun:
         def run(program: Program, inputs: list[Any], phases: range) -> list[list[Storage]]:
             return [program.run(() if phase else inputs, phase) for phase in phases]
 
-        self.settle()
         while start < stop:
             last = next((phase for phase in range(start, stop) if parcels[phase]), stop - 1)
             phases = range(start, last + 1)
@@ -149,7 +151,8 @@ class SplitRun:
 
     def profile(self) -> Profile:
         """One device after another, so that none slows the other down."""
-        self.settle()
-        profiles = [program.profile(inputs) for program, inputs in zip(self.programs, self._fetch(), strict=True)]
-        profiles += [program.profile(()) for program in (*self._sums.values(), *self._delivery)]
+        shards = zip(self.programs, self._fetch(), strict=True)
+        with self.turn():
+            profiles = [program.profile(inputs) for program, inputs in shards]
+            profiles += [program.profile(()) for program in (*self._sums.values(), *self._delivery)]
         return Profile(kernels=tuple(kernel for profile in profiles for kernel in profile.kernels))
