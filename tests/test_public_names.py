@@ -7,7 +7,7 @@ from pathlib import Path
 
 import gradkiln as gk
 from gradkiln.cli.main import _parser
-from gradkiln.runtime.report import Kernel, Memory, Plan, Profile
+from gradkiln.runtime.report import Intermediate, Kernel, Memory, Plan, Profile
 from gradkiln.tensors.compiled import Compiled
 
 PINNED = Path(__file__).with_name("public_names.txt")
@@ -16,6 +16,7 @@ REFERENCE = Path(__file__).parent.parent / "docs" / "reference.md"
 
 # What calls return, though no module names it.
 RETURNED = {"compiled": Compiled, "plan": Plan, "memory": Memory, "profile": Profile, "kernel": Kernel}
+RETURNED |= {"intermediate": Intermediate}
 # Only gradkiln makes these, so their constructors are not promised.
 MADE_FOR_USERS = {"Algorithm", "Attribute", "Dataset", "Error", "Executor", "Graph", "NDArray", "Pass"}
 MADE_FOR_USERS |= {"RecurrentWeights", "Strategy", "Symbol", *(kind.__name__ for kind in RETURNED.values())}

@@ -9,6 +9,8 @@ from gradkiln._errors import ArgumentError, DeviceError
 from gradkiln.backends.gpu.backend import GpuBackend
 from gradkiln.runtime.device import Device, devices
 
+__all__ = ["Context", "cpu", "cpu_pinned", "current_context", "gpu", "num_gpus"]
+
 _TYPE_IDS = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
 
 _entered: ContextVar[tuple[Context, ...]] = ContextVar("contexts", default=())
