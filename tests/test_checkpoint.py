@@ -1,6 +1,7 @@
 """Saving and loading a trainer."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -75,3 +76,14 @@ def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(spoil, message,
         trainer.load(path)
     assert "run.safetensors" in str(caught.value)
     same_bits(trainer.model.state_dict(), before)
+
+
+def test_saving_follows_a_link_and_leaves_a_pipe_alone(tmp_path):
+    model = gk.nn.Linear(2, 3)
+    trainer = gk.Trainer(model, cross_entropy, gk.optim.SGD(model.parameters()))
+    (tmp_path / "link").symlink_to("stored")
+    trainer.save(tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and (tmp_path / "stored").is_file()
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(gk.Error, match="pipe: it is a device or pipe"):
+        trainer.save(tmp_path / "pipe")

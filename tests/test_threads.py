@@ -21,6 +21,7 @@ from gradkiln.runtime import queues, storage
 from gradkiln.runtime.cpu_runner import CpuRunner
 from gradkiln.runtime.program import Program
 from gradkiln.tensors.generator import generator
+from gradkiln.tensors.sharding.running import SplitRun
 
 X = normal(8, 6)
 PATIENCE = 60
@@ -214,6 +215,18 @@ def test_no_step_comes_between_the_programs_of_a_split_call(monkeypatch):
     expected = split(X)
     agree(interrupted(monkeypatch, Program, "run", lambda: split(X), lambda: trainer.step(X)), expected, 0)
     assert not np.array_equal(split(X), expected)
+
+
+def test_a_split_step_is_one_turn(monkeypatch):
+    model, states = nn.Sequential(nn.Linear(6, 5), nn.BatchNorm1d(5)), []
+    step = partial(
+        gk.Trainer(
+            model, lambda model, x: model(x)[:, 0].mean(), gk.optim.SGD(model.parameters(), 1), device=["cpu", "cpu:1"]
+        ).step,
+        X,
+    )
+    interrupted(monkeypatch, SplitRun, "commit", step, lambda: states.append(model.state_dict()))
+    same_bits(states[0], model.state_dict())
 
 
 def test_programs_that_only_read_the_same_weights_run_side_by_side(monkeypatch):

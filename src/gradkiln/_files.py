@@ -12,14 +12,17 @@ from gradkiln._errors import FileError
 
 def replace_file(target: Path, pieces: Iterable[Any]) -> None:
     """In one step, so that a crash or a full disk leaves the old file whole. Each piece is a buffer of bytes."""
-    temporary = target.parent / f".{target.name}.{secrets.token_hex(4)}.tmp"
+    real = Path(os.path.realpath(target))  # a link stays a link
+    if os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target)):
+        raise FileError(f"cannot write {target}: it is a device or pipe, not a file.")
+    temporary = real.parent / f".{real.name}.{secrets.token_hex(4)}.tmp"
     try:
         with temporary.open("xb") as file:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(target)
-        _sync_folder(target.parent)
+        temporary.replace(real)
+        _sync_folder(real.parent)
     except OSError as error:
         raise FileError(f"cannot write {target}: {error.strerror}.") from None
     finally:

@@ -55,10 +55,11 @@ class SplitSteps:
         return update.program.bound({slot: box(parcels[parameter]) for parameter, slot in update.slots.items()})
 
     def _step(self, run: SplitRun, update: Specialization, inputs: list[Any]) -> Any:
-        run.whole()
-        result = run.commit()
-        with self._with_sums(run, update):
-            update.program.run(inputs)
+        with run.turn(update.program):
+            run.whole()
+            result = run.commit()
+            with self._with_sums(run, update):
+                update.program.run(inputs)
         return result
 
     def step(self, batch: Batch, keywords: dict[str, Any]) -> Any:

@@ -100,7 +100,8 @@ class Table:
             )
         if _TOTAL.fullmatch(row[0].strip()):
             raise FileError(
-                f"{self.path}, line {line}: {row[0]!r} looks like a row of totals, which is no sample. Remove it."
+                f"{self.path}, line {line}: {row[0]!r} looks like a row of totals, which is no sample. Remove it.\n"
+                "If it is a sample, put another column first."
             )
         return line, row if len(row) == width else (row + [""] * width)[:width]
 
