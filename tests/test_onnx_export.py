@@ -109,7 +109,11 @@ def agrees_at_other_batches(export, model, arrays):
     return saved
 
 
-@pytest.mark.parametrize("name", sampled((name for name in RECORDS if name != "tensors: argmax of NaN"), 12))
+# ONNX leaves it to the runtime.
+RANKING_NAN = ("tensors: argmax of NaN", "windows: max indices of NaN and -inf")
+
+
+@pytest.mark.parametrize("name", sampled((name for name in RECORDS if name not in RANKING_NAN), 12))
 def test_records(export, name):
     record = RECORDS[name]
     model = Function(lambda *xs: record.function(OURS, *xs))

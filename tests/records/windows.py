@@ -121,6 +121,8 @@ RECORDS = {
     "adaptive max of ties, growing": Record(_call("adaptive_max_pool2d", (13, None)), IMAGE.round(), smooth=False),
     "adaptive max indices, even": Record(_call("adaptive_max_pool2d", (3, 5), True, part=1), IMAGE.round()),
     "max indices of NaN and -inf": Record(_call("max_pool1d", 3, 2, 1, 1, False, True, part=1), EXTREMES),
+    "max indices of -inf": Record(_call("max_pool1d", 3, 2, 1, 1, False, True, part=1), np.fmin(EXTREMES, 1)),
+    "adaptive max indices of NaN": Record(_call("adaptive_max_pool1d", 4, True, part=1), EXTREMES),
     "max of single taps": Record(_call("max_pool2d", 1, 2), IMAGE),
     "max of long windows, with ties": Record(_call("max_pool2d", 5, 1, 2), IMAGE.round(), smooth=False),
     "l1": Record(_call("lp_pool1d", 1, 3), LINE),

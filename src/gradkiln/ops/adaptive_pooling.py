@@ -15,7 +15,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import constant
 from gradkiln.ops.indexing import gather, take
 from gradkiln.ops.pooling import average_pool, flat_positions, max_pool, max_pool_positions, merged_last, search_maximum
-from gradkiln.ops.reduction import first_extreme, mean
+from gradkiln.ops.reduction import first_extreme, mean, reduce
 from gradkiln.ops.views import expand, reshape
 from gradkiln.ops.window import Window
 
@@ -136,7 +136,11 @@ def adaptive_max_pool_positions(x: Node, sizes: Sequence[int]) -> Node:
     table = flat_positions(olds, [_uneven_windows(old, new)[0] for old, new in zip(olds, sizes, strict=True)])
     members = constant(table.transpose(*range(0, 2 * axes, 2), *range(1, 2 * axes, 2)).reshape(*sizes, -1))
     candidates, last = take(merged_last(x, axes), members, len(x.shape) - axes), len(x.shape)
-    positions = gather(expand(members, candidates.shape), first_extreme("max", candidates, last), last)
+    members = expand(members, candidates.shape)
+    # The first of equal maxima wins, but the last NaN, as in the gradient.
+    last_nan = reduce("max", ew.where(ew.not_equal(candidates, candidates), members, -1), [last])
+    first_largest = gather(members, first_extreme("max", candidates, last), last)
+    positions = ew.where(ew.equal(last_nan, -1), first_largest, last_nan)
     return reshape(positions, positions.shape[:-1])
 
 

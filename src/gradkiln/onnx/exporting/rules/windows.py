@@ -107,6 +107,8 @@ def _max_pool(written: Written, node: Aligned) -> Value:
     padding = _padding(node)
     floats = x if is_float(x.dtype) else converted(x, float64)
     if node.op.winner:
+        least = literal(float(np.finfo(floats.dtype).min), floats.dtype)  # so that padding never ties
+        floats = shaped(emit("Max", floats, least), shape_of(x))
         return converted(_winners(node, _padded_by_hand(node, floats, -math.inf)), node.dtype)
     floats = floats if padding else _padded_by_hand(node, floats, lowest(x.dtype))
     return converted(_pooled("MaxPool", node, floats, **padding or {}), node.dtype)
