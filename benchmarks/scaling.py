@@ -70,12 +70,13 @@ def in_new_processes(count: int, function: Callable[..., Any], *arguments: Any) 
 
 
 def importing() -> Rows:
-    script = "import time; start = time.perf_counter(); import gradkiln; print(time.perf_counter() - start)"
+    script = "from time import monotonic as t; a = t(); import numpy; b = t(); import gradkiln; print(t() - a, b - a)"
     with tempfile.TemporaryDirectory() as folder:
         # An installed package has its bytecode, so the first run writes that.
         environment = {**os.environ, "PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
-        times = [float(subprocess.check_output([sys.executable, "-c", script], env=environment)) for _ in range(10)]
-    yield "`import gradkiln`, with NumPy", f"{statistics.median(times[1:]):.2f} s"
+        printed = [subprocess.check_output([sys.executable, "-c", script], env=environment) for _ in range(16)]
+    whole, numpys = np.median([list(map(float, line.split())) for line in printed[1:]], axis=0)
+    yield "`import gradkiln`, and NumPy's part of that", f"{whole:.2f} s, {numpys:.2f} s"
 
 
 def overhead() -> Rows:

@@ -131,3 +131,18 @@ def test_many_shapes_share_a_few_places_for_packed_weights():
     for x, expected in [*zip(batches, first, strict=True)] * 2:
         np.testing.assert_array_equal(function(x).numpy(), expected)
     assert len({found.program._runner._derived_arena for found in function._programs._last_used}) == 4
+
+
+def test_importing_loads_neither_llvm_nor_the_compiler():
+    code = "import sys, gradkiln; print(any(x.startswith(('llvmlite', 'gradkiln.compiler')) for x in sys.modules))"
+    assert run_python(code) == "False"
+
+
+@pytest.mark.filterwarnings("ignore:.*has been compiled")
+def test_a_call_like_the_last_is_still_told_apart_by_type_order_and_what_it_reads():
+    scale = 2
+    function = gk.compile(lambda x: x * scale)
+    x = np.arange(6).reshape(2, 3)
+    for argument in (x, x, x.astype(np.int32), x.astype(">i4"), x + 0.5, (x + 0.5).T, x.T.copy(), gk.tensor(x), x):
+        for scale in (2, 2, 3):
+            assert function(argument).tolist() == (np.asarray(argument) * scale).tolist()

@@ -24,7 +24,6 @@ from gradkiln._dtypes import (
 from gradkiln._errors import Error
 from gradkiln._version import VERSION as __version__  # noqa: F401
 from gradkiln.runtime.device import Device, Device as device, devices
-from gradkiln.tensors.compiled import compile
 from gradkiln.tensors.creation import (
     arange,
     bernoulli,
@@ -73,6 +72,7 @@ if _typing.TYPE_CHECKING:
     from gradkiln.execution.definition import Spec
     from gradkiln.execution.executor import Executor
     from gradkiln.execution.graph import Graph, trace
+    from gradkiln.tensors.compiled import compile
     from gradkiln.training.trainer import Trainer
 
 # These load when they are first used, so that no program waits for what it does not need.
@@ -82,6 +82,7 @@ _HOMES = {
     "Graph": "execution.graph",
     "Spec": "execution.definition",
     "Trainer": "training.trainer",
+    "compile": "tensors.compiled",
     "trace": "execution.graph",
 }
 

@@ -1,20 +1,24 @@
 """Devices."""
 
+from __future__ import annotations
+
 import contextlib
 import importlib
 import os
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradkiln._errors import ArgumentError, DeviceError, MissingPackageError
 from gradkiln.backends.cpu import target
-from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.limits import usable_cores, usable_memory
-from gradkiln.backends.gpu.backend import GpuBackend
-from gradkiln.backends.gpu.found import Found
 from gradkiln.backends.locks import ForkSafe
+
+if TYPE_CHECKING:
+    from gradkiln.backends.cpu.backend import CpuBackend
+    from gradkiln.backends.gpu.backend import GpuBackend
+    from gradkiln.backends.gpu.found import Found
 
 _MOST_THREADS = 1024
 # CUDA comes first because it is the quicker way to an NVIDIA card.
@@ -82,6 +86,8 @@ class Device:
     def _backend(self) -> CpuBackend | GpuBackend:
         if self._found:
             return self._found.backend
+        from gradkiln.backends.cpu.backend import CpuBackend  # only compiling needs it, and it loads slowly
+
         self._threads = self._threads or _default_threads()
         return CpuBackend(target.host(), self._number, self._threads)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradkiln._dtypes import Array, float64
+from gradkiln._dtypes import Array, DType, Shape, float64
 from gradkiln._errors import DTypeError, UsageError, user_frame
 from gradkiln.graph.graph import Graph, Input, Phase, input_node
 from gradkiln.graph.node import Node
@@ -96,19 +96,27 @@ class Specialization:
                 raise UsageError("an argument that is changed in place shares its memory with another argument.")
         inputs, ticket = generator.take(partial(self.inputs, call), True) if self.draws else (self.inputs(call), None)
         try:
-            outputs = iter(self.program.run(inputs))
+            outputs = map(Tensor._stored, self.program.run(inputs))
         except BaseException:
             generator.give_back(ticket)
             raise
-        leaves = [Tensor._stored(next(outputs)) if leaf is Tensor else leaf for leaf in self.leaves]
+        if self.structure is None and self.leaves[0] is Tensor and not self.changed:
+            return next(outputs)  # the usual result, which is quicker this way
+        leaves = [next(outputs) if leaf is Tensor else leaf for leaf in self.leaves]
         for number, output in zip(self.changed, outputs, strict=True):
-            call.leaves[number].copy_(Tensor._stored(output))
+            call.leaves[number].copy_(output)
         return trees.unflatten(self.structure, iter(leaves))
 
 
 @cache
 def _flat_call(count: int) -> Hashable:
     return trees.flatten(((None,) * count, {}), [])
+
+
+def _form_of(argument: Any) -> tuple[Shape, DType] | None:
+    """Of an array that a program can take as it is."""
+    is_plain = type(argument) is np.ndarray and argument.dtype.kind in "biuf"
+    return (argument.shape, argument.dtype) if is_plain else None
 
 
 def _classify(leaf: Any) -> tuple[Hashable, Any]:
@@ -162,11 +170,16 @@ class Specializer:
         self._known: dict[Hashable, list[Specialization]] = {}
         self._last_used: dict[Specialization, Hashable] = {}
         self._traces = 0
+        # The forms of the latest call's arguments, if they were all plain arrays, and its program.
+        self._latest: tuple[list[Any], Specialization] | None = None
 
     def find(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], options: Hashable = None, *, to_run: bool = True
     ) -> tuple[Specialization, Call]:
         """The program for these arguments. `options` adds to the signature."""
+        forms = None if kwargs else [options, *map(_form_of, args)]
+        if (latest := self._latest) and forms == latest[0] and latest[1].watch.stale() is None:
+            return latest[1], Call([*args], [*args])
         leaves: list[Any] = []
         if isinstance(kwargs.get("lengths"), list | tuple):
             # Whole numbers would each become part of the signature.
@@ -193,6 +206,7 @@ class Specializer:
                     self._forget(last[0])
                 self._known.setdefault(key, []).insert(0, found)
             self._last_used[found] = key
+            self._latest = (forms, found) if forms and all(forms[1:]) and found.replayable else None
             if len(self._last_used) > _MOST_PROGRAMS:
                 self._forget(next(iter(self._last_used)))
         return found, Call(leaves, [value for _, value in classified if value is not None])
