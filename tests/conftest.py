@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,8 @@ os.environ.setdefault("POCL_DEVICES", "pthread pthread")
 os.environ.setdefault("POCL_CACHE_DIR", os.path.join(os.environ["GRADKILN_CACHE"], "pocl"))
 if os.environ.get("TEST_THOROUGHNESS", "1") == "1":  # small cases spend their time in PoCL's optimiser
     os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+# A shell starts its background jobs with Ctrl-C ignored, and they pass that on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def anchors(page):
+    headings = re.findall("^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -26,8 +31,9 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     for command in re.findall(r"gradkiln ((?:train|predict|inspect|export) .*)", "".join(blocks(page, "sh"))):
         if "--data digits" in command or "runs/first" in command:
             assert main(shlex.split(command)) == 0
-    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
-        assert (page.parent / target).exists()
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", re.sub("(?s)```.*?```", "", page.read_text())):
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (name, anchor)
 
 
 def test_the_reference_lists_exactly_the_public_names():

@@ -12,7 +12,7 @@ from oracle import agree, cross_entropy, gpu, normal
 
 import gradkiln as gk
 from gradkiln import nn, optim
-from gradkiln.backends.cpu import loader
+from gradkiln.backends.cpu import llvm, loader
 from gradkiln.backends.gpu import backend as gpu_backend
 from gradkiln.compiler import write
 from gradkiln.nn.utils import parametrize
@@ -101,6 +101,18 @@ def test_code_of_dropped_programs_is_bounded(monkeypatch):
     gc.collect()
     assert [library() is None for library in libraries] == [True] * 8 + [False] * loader._latest.maxlen
     assert 0 < sum(len(code.source) for code in write._latest._codes.values()) <= 10_000
+
+
+def test_a_linker_is_dropped_after_some_libraries_and_their_code_still_runs(monkeypatch):
+    monkeypatch.setattr(llvm, "_LIBRARIES_PER_JIT", 1)
+    functions, linkers = [gk.compile(lambda x: x * 0.30103) for _ in range(4)], []
+    for size, function in enumerate(functions, 1):
+        function(np.ones(size))
+        linkers.append(llvm._jit.cache_info().misses)
+    gc.collect()
+    assert len(set(linkers)) == 4 and llvm._jit.cache_info().currsize == 1
+    for size, function in enumerate(functions, 1):
+        agree(function(np.ones(size)), np.full(size, 0.30103))
 
 
 def test_a_gpu_keeps_the_kernels_that_are_in_use_and_a_few_more(monkeypatch):

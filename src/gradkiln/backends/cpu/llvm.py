@@ -12,7 +12,7 @@ import sys
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import llvmlite
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 VERSION = llvmlite.__version__
 
+_LIBRARIES_PER_JIT = 32
 _library_numbers = itertools.count()
 
 # A child that is forked while another thread is inside LLVM would find its lock taken for ever.
@@ -72,8 +73,9 @@ def assembly(source: str, target: Target) -> str:
         return _machine(target).emit_assembly(module)
 
 
-@cache
-def _jit() -> Any:
+@lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    """Each keeps a few kilobytes of every library that it has held. It goes with the last of its libraries."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The other linker maps an object's code and constants apart, and aborts if they land 2 GB from each other.
@@ -85,7 +87,8 @@ def link(objects: Mapping[str, bytes]) -> Any:
     builder = llvm.JITLibraryBuilder().add_current_process()
     for symbol, code in objects.items():
         builder.add_object_img(code).export_symbol(symbol)
-    return builder.link(_jit(), f"gradkiln{next(_library_numbers)}")
+    number = next(_library_numbers)
+    return builder.link(_jit(number // _LIBRARIES_PER_JIT), f"gradkiln{number}")
 
 
 def _serve() -> None:
