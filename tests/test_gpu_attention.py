@@ -45,6 +45,11 @@ def test_random_shapes_and_masks(seed):
     compare(function, *arrays, device=gpu_like(SMALL + seed), eager=False, tolerance=tolerance)
 
 
+def test_positions_that_lie_past_the_end_for_every_thread_add_nothing():
+    """Their weights are constants, which must still fill all their lanes of local memory."""
+    compare(attention(is_causal=True), *operands(19, 19, 32, 32), device=gpu_like(LARGE), eager=False)
+
+
 def test_dropout_and_masked_rows_are_as_on_the_cpu():
     mask = normal(37, 70)
     mask[3], mask[20], mask[5, :66] = -np.inf, -1e9, -np.inf

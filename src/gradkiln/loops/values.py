@@ -135,7 +135,9 @@ def all_of(conditions: Sequence[Value]) -> Value:
 def select(condition: Value, chosen: Value, otherwise: ValueLike) -> Value:
     other = chosen._like(otherwise)
     if condition.op == "literal":
-        return chosen if condition.detail else other
+        # As wide as it would be otherwise, since callers size their stores and registers by it.
+        kept, lanes = chosen if condition.detail else other, max(condition.lanes, chosen.lanes, other.lanes)
+        return literal(kept.detail, kept.dtype, lanes) if kept.op == "literal" else spread(kept, lanes)
     return Value("select", (condition, chosen, other), chosen.dtype)
 
 

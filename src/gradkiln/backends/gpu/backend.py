@@ -113,7 +113,7 @@ class GpuBackend(ABC):
 
     @property
     def code_context(self) -> str:
-        return f"{self.name} {self.description}"
+        return f"{self.name} {self.description} {_debug.enabled('poison')}"
 
     def require_own_process(self) -> None:
         require_process(self._process, self.description)
@@ -126,7 +126,7 @@ class GpuBackend(ABC):
                 "a kernel needs {} threads, {} bytes of local memory and {} arrays, ".format(*needs)
                 + f"which is more than {self.description.model} has."
             )
-        return render(kernel, self.dialect, self._arithmetic)
+        return render(kernel, self.dialect, self._arithmetic, _debug.enabled("poison"))
 
     def load(self, sources: Sequence[str]) -> list[Loaded]:
         """Compile, or find compiled, and give a handle for each."""

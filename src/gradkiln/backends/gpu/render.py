@@ -19,9 +19,12 @@ _SPACES = {"argument": "GLOBAL", "local": "LOCAL"}
 Lane = tuple[Value, int]
 
 
-def render(kernel: ir.Kernel, dialect: Dialect, arithmetic: Arithmetic) -> str:
-    """One function, for use after the dialect's prelude. Each argument must begin on a multiple of 16 bytes."""
-    return _Renderer(kernel, dialect, arithmetic).function()
+def render(kernel: ir.Kernel, dialect: Dialect, arithmetic: Arithmetic, poisoned: bool = False) -> str:
+    """One function, for use after the dialect's prelude. Each argument must begin on a multiple of 16 bytes.
+
+    A `poisoned` one first fills its local memory with NaN, so that reading what no thread wrote shows in the result.
+    """
+    return _Renderer(kernel, dialect, arithmetic).function(poisoned)
 
 
 def _is_narrow(index: Index) -> bool:
@@ -74,7 +77,7 @@ class _Renderer:
         # What is already computed at this point. Leaving a block forgets what it added.
         self._known: dict[Hashable, str] = {kernel.task: "task", kernel.thread: "thread"}
 
-    def function(self) -> str:
+    def function(self, poisoned: bool) -> str:
         self._statements(self._kernel.body)
         parameters, opening = [], ["const i32 task = TASK, thread = THREAD;"]
         opening += [f"TABLE {kind} table_{kind}[] = {{{', '.join(map(str, x))}}};" for kind, x in self._tables.items()]
@@ -88,7 +91,11 @@ class _Renderer:
                 parameters.append(f"u64 {name}_offset")
                 opening.append(f"{name} += {name}_offset / {buffer.dtype.itemsize};")
         if self._kernel.local_bytes:
-            opening.append(f"SHARED f32x4 shared[{ceil_div(self._kernel.local_bytes, WIDEST_ACCESS)}];")
+            vectors = ceil_div(self._kernel.local_bytes, WIDEST_ACCESS)
+            opening.append(f"SHARED f32x4 shared[{vectors}];")
+            if poisoned:
+                words = f"for (i32 n = thread; n < {4 * vectors}; n += {self._kernel.threads})"
+                opening += [f"{words} ((LOCAL i32*)shared)[n] = -1;", _WAIT_FOR_LOCAL]
         head = f"{self._dialect.head.format(threads=self._kernel.threads)} {ENTRY}({', '.join(parameters)}) {{"
         return "\n".join([head, *(f"  {line}" for line in opening + self._declarations), *self._lines, "}"])
 
