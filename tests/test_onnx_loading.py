@@ -174,6 +174,17 @@ def test_cutting_drops_what_follows_even_if_it_is_unsupported(saved):
         gk.onnx.load(path, outputs=["tt"])
 
 
+def test_nodes_that_leave_out_their_first_output_are_told_apart(saved):
+    text = """g (float[3, 2, 4] x) => (float[1, 2, 4] y) {
+        [encoder] "", h = RNN <hidden_size = 4> (x, w1, r1)
+        "", y = RNN <hidden_size = 4> (h, w2, r2)
+    }"""
+    path = saved(text, {name: normal(1, 4, 4) for name in ("w1", "r1", "w2", "r2")})
+    nodes = gk.onnx.load(path).nodes
+    assert [(node.name, node.weights) for node in nodes] == [("encoder", ("w1", "r1")), ("y", ("w2", "r2"))]
+    assert gk.onnx.load(path, outputs="encoder").output_names == ("h",)
+
+
 def test_one_error_lists_all_that_is_unsupported(saved):
     text = """g (float[2] x, bool c) => (float[2] y) {
         a = own.Mystery(x)

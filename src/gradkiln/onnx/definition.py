@@ -23,6 +23,7 @@ from gradkiln.onnx.structure import (
     all_nodes,
     defined_in,
     domain_of,
+    first_output,
     needed_in_order,
     reads,
     rename,
@@ -69,7 +70,7 @@ def reporting(label: object) -> Iterator[None]:
 def define(model: ModelProto, path: Path | None, outputs: Sequence[str] | None = None) -> Definition:
     """Takes the model apart. `outputs` cuts it at those tensors."""
     label, graph = path or "this model", model.graph
-    if not graph.output or ("" not in opsets_of(model) and not model.opset_import):
+    if not graph.output or not model.opset_import:
         raise Damaged("it has no outputs or no opset, as happens when a file is cut short")
     _require_text(model)
     opset = opsets_of(model).get("", _OLDEST_OPSET)
@@ -150,7 +151,7 @@ def _make_names_unique(graph: GraphProto, taken: set[str]) -> None:
 def _cut(graph: GraphProto, outputs: Sequence[str], arrays: Mapping[str, Array]) -> None:
     made = [name for node in graph.node for name in node.output if name]
     known = {*made, *arrays, *(x.name for x in graph.input)}
-    by_node = {node.name: node.output[0] for node in graph.node if node.name and node.output}
+    by_node = {node.name: first_output(node) for node in graph.node if node.name and any(node.output)}
     for name in outputs:
         if name not in known and name not in by_node:
             near = listed(get_close_matches(str(name), made) or made[-5:])

@@ -30,7 +30,7 @@ from gradkiln.onnx.rebuilding import with_arrays
 from gradkiln.onnx.registry import ValueNeeded, as_exact_tensor
 from gradkiln.onnx.running import Interpreter, Value
 from gradkiln.onnx.steps import body_from
-from gradkiln.onnx.structure import all_nodes, unused_name
+from gradkiln.onnx.structure import all_nodes, first_output, unused_name
 from gradkiln.onnx.weights import Usage, untie_merged
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
@@ -103,12 +103,13 @@ class Network(Module):
         read: dict[str, dict[str, int]] = {}
         for name in (name for name, role in roles.items() if role == "parameter"):
             for node, slot in usage.uses(name):
-                read.setdefault(node.output[0], {})[attributes[name]] = slot
+                read.setdefault(first_output(node), {})[attributes[name]] = slot
         nodes = []
         for node in all_nodes(graph.node):
-            slots = read.get(node.output[0], {})
+            output = first_output(node)
+            slots = read.get(output, {})
             weights = tuple(sorted(slots, key=slots.__getitem__))
-            nodes.append(NodeInfo(node.name or node.output[0], node.op_type, (*node.input,), (*node.output,), weights))
+            nodes.append(NodeInfo(node.name or output, node.op_type, (*node.input,), (*node.output,), weights))
 
         self._model = _Model(definition, nodes, attributes)
         self._buffer_names = tuple((attributes[name], True) for name, role in roles.items() if role == "buffer")

@@ -13,7 +13,7 @@ from gradkiln.onnx import operators as _  # noqa: F401
 from gradkiln.onnx.files import Damaged, dense_array
 from gradkiln.onnx.functions import has_body
 from gradkiln.onnx.registry import OPERATORS
-from gradkiln.onnx.structure import domain_of, reads
+from gradkiln.onnx.structure import domain_of, first_output, reads
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def steps_from(nodes: Sequence[NodeProto], opsets: Mapping[str, int]) -> tuple[S
 
 
 def _step(node: NodeProto, opsets: Mapping[str, int]) -> Step:
-    domain, name = domain_of(node.domain), node.name or next(filter(None, node.output), node.op_type)
+    domain, name = domain_of(node.domain), node.name or first_output(node) or node.op_type
     version = opsets.get(domain, 1)
     attributes = {a.name: _value(a, opsets) for a in node.attribute}
     if schema := schema_of(node.op_type, version, domain):

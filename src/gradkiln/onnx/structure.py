@@ -24,6 +24,11 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def first_output(node: NodeProto) -> str:
+    """The first that has a name: a recurrent layer may leave out its sequence and give only its last state."""
+    return next(filter(None, node.output), "")
+
+
 def defined_in(graph: GraphProto) -> set[str]:
     names = {x.name for x in (*graph.input, *graph.initializer)} | {x.values.name for x in graph.sparse_initializer}
     return names | {name for node in graph.node for name in node.output if name}
