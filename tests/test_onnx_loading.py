@@ -241,6 +241,33 @@ def test_a_fixed_batch_size_is_saved_as_a_dynamic_axis(saved, tmp_path, wrapped)
         agree(session.run(["y"], {"x": x})[0], x.reshape(-1, 4) @ normal(4, 3))
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("opset", "norm"),
+    [(13, "z, mean, v2, m3, v3 = BatchNormalization"), (17, "z, mean, v2 = BatchNormalization <training_mode = 1>")],
+)
+def test_a_file_in_training_mode_is_saved_in_evaluation_mode(saved, tmp_path, opset, norm, wrapped):
+    text = f"""g (float[n, 3] x) => (float[n, 3] y, float[3] mean) {{
+        {norm} (x, gain, shift, m, v)
+        y = Dropout(z, ratio, training)
+    }}"""
+    gain, shift, m = normal(3, 3)
+    arrays = {"gain": gain, "shift": shift, "m": m, "v": np.float32([1, 2, 3]), "ratio": np.float32(0.5)}
+    model, path, x = gk.onnx.load(saved(text, arrays | {"training": True}, opset)), tmp_path / "new.onnx", normal(5, 3)
+    gk.onnx.save(*((nn.Sequential(model), path, x) if wrapped else (model, path)))
+    onnx.checker.check_model(path, full_check=True)
+    y, mean = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    agree(y, (x - m) / np.sqrt(arrays["v"] + 1e-5) * gain + shift)
+    agree(mean, m)
+
+
+def test_a_model_that_uses_batch_norms_saved_statistics_is_not_saved(saved, tmp_path):
+    text = "g (float[n, 3] x) => (float[3] y) { z, m2, v2, y, v3 = BatchNormalization(x, gain, shift, m, v) }"
+    model = gk.onnx.load(saved(text, {name: np.ones(3, np.float32) for name in ("gain", "shift", "m", "v")}, 13))
+    with pytest.raises(gk.Error, match=r"'y'.*only while training"):
+        gk.onnx.save(model, tmp_path / "new.onnx")
+
+
 def test_a_model_that_takes_one_batch_size_is_saved_with_it(saved, tmp_path):
     model = gk.onnx.load(saved("g (float[1, 2] x) => (float[2] y) { y = Reshape(x, shape) }", {"shape": [2]}))
     gk.onnx.save(model, tmp_path / "new.onnx")

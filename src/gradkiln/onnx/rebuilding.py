@@ -1,20 +1,24 @@
 """Puts a loaded model together again."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from gradkiln._dtypes import Array
+from gradkiln._errors import UsageError
 from gradkiln.onnx.definition import Definition
-from gradkiln.onnx.structure import add_initializer, replace_nodes
+from gradkiln.onnx.structure import add_initializer, domain_of, reads, replace_nodes, subgraphs
 
 
 def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelProto:
+    """In evaluation mode, whichever mode the file was written in."""
     model = copy.deepcopy(definition.skeleton)
     graph, constants = model.graph, []
-    for name, array in definition.arrays.items():
-        tensor = numpy_helper.from_array(array, name)
+    _stop_training(graph)
+    used = _read_in(graph)
+    for name in filter(used.__contains__, definition.arrays):
+        tensor = numpy_helper.from_array(definition.arrays[name], name)
         if name in definition.from_nodes:
             constants.append(helper.make_node("Constant", [], [name], value=tensor))
         else:
@@ -25,6 +29,35 @@ def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelPr
     for name, array in weights.items():
         add_initializer(graph, numpy_helper.from_array(array), name)
     return model
+
+
+def _read_in(graph: GraphProto) -> set[str]:
+    return {*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)}
+
+
+def _stop_training(graph: GraphProto) -> None:
+    nodes, used = [], _read_in(graph)
+    for node in graph.node:
+        nodes.append(node)
+        for inner in subgraphs(node):
+            _stop_training(inner)
+        if node.op_type == "Dropout" and not domain_of(node.domain):
+            del node.input[2:]
+        elif node.op_type == "BatchNormalization" and not domain_of(node.domain):
+            nodes += _fix_statistics(node, used)
+    replace_nodes(graph, nodes)
+
+
+def _fix_statistics(norm: NodeProto, used: Collection[str]) -> list[NodeProto]:
+    """Before opset 14, further outputs are what makes it train. Returns nodes that give the running statistics."""
+    if batch := [name for name in norm.output[3:] if name in used]:
+        raise UsageError(f"the model uses {batch[0]!r}, which ONNX's BatchNormalization gives only while training.")
+    running = [(old, new) for old, new in zip(norm.input[3:], norm.output[1:], strict=False) if new in used]
+    del norm.output[1:]
+    for attribute in norm.attribute:
+        if attribute.name == "training_mode":
+            attribute.i = 0
+    return [helper.make_node("Identity", [old], [new]) for old, new in running]
 
 
 def _declare_outputs(model: ModelProto, weights: Mapping[str, Array]) -> None:
