@@ -154,12 +154,10 @@ class Builder:
         """Every thread of the task must come here."""
         self._block.append(Barrier(all_memory))
 
-    def serial(
-        self, start: IndexLike, stop: IndexLike, *, below: int | None = None, unroll: int = 0
-    ) -> Iterator[Index]:
-        """A loop. `below` states a limit on `stop` that its range does not show."""
+    def serial(self, start: IndexLike, stop: IndexLike, *, unroll: int = 0) -> Iterator[Index]:
+        """A loop whose steps run in order."""
         start, stop = as_index(start), as_index(stop)
-        high = (stop.high if below is None else min(stop.high, below)) - 1
+        high = stop.high - 1
         if high < start.low:
             return
         if stop - start == Index(1):

@@ -138,7 +138,7 @@ class Tile:
         """Loops over this thread's share: whether it has one, its row and first column, and each gate's sum.
 
         The sums are dealt out anew through local memory. That adds up the slices, makes stores coalesce, and needs the
-        code of an epilogue only once. A thread keeps its columns throughout, if there are `vectors(lanes)` threads.
+        code of an epilogue only once. A thread keeps its columns, if there is a thread for each vector of a row.
         """
         k, tiling, at_once = self.k, self.tiling, self.tiling.rows_at_once
         k.release_local()

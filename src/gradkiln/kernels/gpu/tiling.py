@@ -55,7 +55,7 @@ class Tiling:
         return 2 * self.depth * (padded(self.rows) + gates * padded(self.columns))
 
     def finished_elements(self, gates: int) -> int:
-        """The sums go through local memory to the epilogue, a vector of each thread's rows at a time."""
+        """The sums go through local memory to the epilogue, `rows_at_once` of each thread's rows at a time."""
         return self.slices * gates * self.columns * self.rows // self.own_rows * self.rows_at_once
 
     @property
@@ -109,9 +109,8 @@ def _cycles(p: Problem, tiling: Tiling, limits: Limits) -> float:
     return total
 
 
-def ranked(p: Problem, limits: Limits) -> list[tuple[float, Tiling]]:
-    """Each shape of tile with its best number of splits, the quickest first."""
-
+@lru_cache(maxsize=1024)
+def choose_tiling(p: Problem, limits: Limits) -> Tiling:
     def with_splits(tiling: Tiling) -> Iterator[tuple[float, Tiling]]:
         chunks = ceil_div(p.terms, tiling.depth)
         groups = p.groups * ceil_div(p.rows, tiling.rows) * ceil_div(p.columns, tiling.columns)
@@ -120,10 +119,5 @@ def ranked(p: Problem, limits: Limits) -> list[tuple[float, Tiling]]:
             candidate = replace(tiling, splits=ceil_div(chunks, ceil_div(chunks, splits)))
             yield _cycles(p, candidate, limits), candidate
 
-    best = (min(with_splits(tiling), key=lambda pair: pair[0]) for tiling in _shapes(p, limits))
-    return sorted(best, key=lambda pair: pair[0])
-
-
-@lru_cache(maxsize=1024)
-def choose_tiling(p: Problem, limits: Limits) -> Tiling:
-    return ranked(p, limits)[0][1]
+    candidates = (pair for tiling in _shapes(p, limits) for pair in with_splits(tiling))
+    return min(candidates, key=lambda pair: pair[0])[1]
