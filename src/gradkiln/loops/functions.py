@@ -234,6 +234,8 @@ def cos(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     # In float32 the rounding of the logarithm would be magnified by the exponent.
     size = exp(log(abs(x).astype(float64)) * y.astype(float64)).astype(x.dtype)
+    size = select(y.equals(0) | abs(x).equals(1), literal(1, x.dtype), size)
     whole, even = y.unary("round").equals(y), (y * 0.5).unary("round").equals(y * 0.5)
-    below_zero = select(whole, select(even, size, -size), math.nan)
-    return select(y.equals(0) | x.equals(1), literal(1, x.dtype), select(x < 0, below_zero, size))
+    # By the sign bit, since an odd power of -0 is negative too.
+    signed = select((x.view(_FORMATS[x.dtype].bits) < 0) & whole & ~even, -size, size)
+    return select((x < 0) & (x > -math.inf) & ~whole, literal(math.nan, x.dtype), signed)
