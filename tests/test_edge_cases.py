@@ -137,6 +137,16 @@ def test_activations_at_100(name, values, slopes, device):
     agree(gradients[0], np.float32(slopes), 1e-7)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_powers_of_zeros_ones_and_infinities_are_numpys(dtype, device):
+    sizes = np.array([0, 0.5, 1, 2, 3, np.inf, np.nan], dtype)
+    x, y = np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2)
+    with np.errstate(all="ignore"):
+        expected = x**y
+    powers = gk.compile(lambda x, y: x**y, device=device)(gk.tensor(x, dtype=dtype), gk.tensor(y, dtype=dtype))
+    np.testing.assert_allclose(powers.numpy(), expected, rtol=32 * np.finfo(dtype).eps)
+
+
 def test_a_transposed_convolution_doubles_28_pixels(device):
     x, weight = np.ones((1, 1, 28, 28), np.float32), np.ones((1, 1, 3, 3), np.float32)
     taps = np.float32([1, 2] * 27 + [1, 1])
