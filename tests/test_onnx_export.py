@@ -352,6 +352,12 @@ def test_half_precision(export):
     agree(saved(x)[0], interpreted(model, x)[0], 5e-3)
 
 
+@pytest.mark.parametrize("norm", [lambda: nn.LayerNorm(4), lambda: nn.GroupNorm(2, 4)], ids=["layer", "group"])
+def test_a_norm_of_half_precision_on_a_float32_input(export, norm):
+    model = Function(lambda self, x: self.norm(x.float()), norm=norm().half())
+    export(model, normal(2, 4)).agrees(model, normal(5, 4).astype(np.float16))
+
+
 @pytest.fixture(scope="module")
 def encoder_file(tmp_path_factory):
     """From PyTorch, in an opset older than ours."""

@@ -32,8 +32,10 @@ def _layer_norm(
     y, shape = plain(input, normalized_shape, weight, bias, eps), np.ravel(normalized_shape).tolist()
     if isinstance(eps, Tensor) or y.dtype != float32 or not y.numel():
         return y
-    scale = ones(shape) if weight is None else weight
-    return _in_place_of(y, "LayerNormalization", input, scale, bias, axis=-len(shape), epsilon=float(eps))
+    # ONNX needs one type for all three, and the weights may be of half precision.
+    scale = ones(shape) if weight is None else as_tensor(weight).float()
+    shift = None if bias is None else as_tensor(bias).float()
+    return _in_place_of(y, "LayerNormalization", input, scale, shift, axis=-len(shape), epsilon=float(eps))
 
 
 def _group_norm(
