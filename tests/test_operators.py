@@ -122,3 +122,21 @@ def test_a_long_float32_sum_does_not_drift():
     whole, columns = gk.compile(lambda x: (x.sum(), x.sum(0)))(x)
     agree(whole, 400_000.0)
     agree(columns, [200_000.0] * 2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_atan2_finds_the_quadrant_of_zeros_and_infinities(dtype):
+    x = np.array([0.0, -0.0, 2, -3, np.inf, -np.inf, np.nan], dtype)
+    y = x[:, None]
+    for function in (gk.atan2, gk.compile(gk.atan2)):
+        got = function(gk.tensor(y, dtype=dtype), gk.tensor(x, dtype=dtype)).numpy()
+        np.testing.assert_allclose(got, np.arctan2(y, x), rtol=32 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("trunc", [10, 30, -60, 2]), ("floor", [9, 29, -60, 2])])
+def test_division_by_a_tenth_rounds_as_in_pytorch(mode, expected):
+    def divided(x):
+        return x.div(0.1, rounding_mode=mode)
+
+    for function in (divided, gk.compile(divided)):
+        assert function(gk.tensor([1, 3, -6, 0.25])).tolist() == expected

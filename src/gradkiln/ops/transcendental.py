@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradkiln._dtypes import Array, float64
+from gradkiln._dtypes import Array, DType, float64
 from gradkiln.graph.node import Node
 from gradkiln.loops import functions, values
 from gradkiln.loops.values import Value
@@ -74,13 +74,27 @@ def log10(x: Node) -> Node:
     return ew.cast(mul(ew.log(ew.cast(x, float64)), 1 / math.log(10)), x.dtype)
 
 
+def _as_node(x: Operand, dtype: DType) -> Node:
+    return ew.cast(x, dtype) if isinstance(x, Node) else fill(x, (), dtype)
+
+
+def _has_minus_sign(x: Node) -> Node:
+    """Also of -0.0, whose reciprocal shows it."""
+    return ew.bitwise_or(ew.less(x, 0), ew.less(div(1, x), 0))
+
+
 def atan2(y: Operand, x: Operand) -> Node:
     """From the smaller quotient, so that the gradient stays finite on both axes."""
-    steep = ew.less(ew.absolute(add(x, mul(y, 0.0))), ew.absolute(add(y, mul(x, 0.0))))
+    dtype = common_type([y, x, 0.0])
+    y, x = _as_node(y, dtype), _as_node(x, dtype)
+    # Two infinities lie on a diagonal.
+    infinite = ew.equal(ew.minimum(ew.absolute(y), ew.absolute(x)), math.inf)
+    y, x = where(infinite, ew.sign(y), y), where(infinite, ew.sign(x), x)
+    steep = ew.less(ew.absolute(x), ew.absolute(y))
     denominator = where(steep, y, x)
     angle = atan(div(where(steep, x, y), where(ew.equal(denominator, 0), 1, denominator)))
-    half_turn = where(ew.less(y, 0), fill(-math.pi, (), angle.dtype), math.pi)
-    return where(steep, sub(mul(half_turn, 0.5), angle), where(ew.less(x, 0), add(angle, half_turn), angle))
+    half_turn = where(_has_minus_sign(y), fill(-math.pi, (), dtype), math.pi)
+    return where(steep, sub(mul(half_turn, 0.5), angle), where(_has_minus_sign(x), add(angle, half_turn), angle))
 
 
 def _rounding(name: str, numpy: Callable[[Array], Array]) -> Callable[[Node], Node]:
@@ -112,9 +126,12 @@ def divide_with_rest(a: Operand, b: Operand, *, down: bool) -> tuple[Node, Node]
     dtype = common_type([a, b])
     if dtype.kind == "f":
         # In float64 the product of a float32 and its quotient is exact, for quotients below 2**29.
-        a, b = (ew.cast(ew.cast(x, dtype) if isinstance(x, Node) else fill(x, (), dtype), float64) for x in (a, b))
+        a, b = (ew.cast(_as_node(x, dtype), float64) for x in (a, b))
         whole = trunc(div(a, b))
         rest = where(ew.equal(whole, 0), a, sub(a, mul(whole, b)))
+        if not down:
+            # As in PyTorch, this one is cut from the rounded quotient: 1 over 0.1 is 10, though 1 // 0.1 is 9.
+            whole = trunc(ew.cast(div(a, b), dtype))
     else:
         whole = _quotient(a, b)
         rest = sub(a, mul(whole, b))
