@@ -44,10 +44,10 @@ class Samples:
         row, column = (ew.add(ew.cast(floor(place), index_type), _BEFORE) for place in places)
         self._down, self._right = (ew.sub(place, floor(place)) for place in places)
 
-        framed = embed(permute(x, channels_last(4)), (batch, *self._framed, self._channels), (0, 2, 2, 0), (1,) * 4)
+        shape, starts = (batch, *self._framed, self._channels), (0, _BEFORE, _BEFORE, 0)
+        self.framed = embed(permute(x, channels_last(4)), shape, starts, (1,) * 4)
         # (batch, pixels, channels), the pixel at each sample's top left, and how far each corner lies from that.
-        self.framed = framed
-        self.pixels = reshape(framed, (batch, math.prod(self._framed), self._channels))
+        self.pixels = reshape(self.framed, (batch, math.prod(self._framed), self._channels))
         self.first_pixels = ew.add(ew.mul(row, self._framed[1]), column)
         self.corners = (0, 1, self._framed[1], self._framed[1] + 1)
         self.weights = [
