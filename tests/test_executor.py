@@ -489,3 +489,19 @@ def after_forward(graph):
 def test_errors(misuse, message):
     with pytest.raises(gk.Error, match=message + r"(?s:.*)test_executor\.py"):
         misuse(gk.trace(products, SPECS))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("kind", ["arrays", "strided arrays", "tensors", "parts of a tensor"])
+def test_bound_arguments_can_be_exchanged(kind, dtype):
+    rows = np.array([[1, 2], [10, 20]], dtype, order="F" if kind == "strided arrays" else "C")
+    a, b = map(gk.tensor, rows) if kind == "tensors" else gk.tensor(rows) if kind == "parts of a tensor" else rows
+    executor = gk.trace(lambda a, b: a - b, {"a": gk.Spec(2), "b": gk.Spec(2)}).bind("cpu", [a, b])
+    assert executor.forward(a=b, b=a)[0].tolist() == [9, 18]
+    executor.copy_params_from({"a": b, "b": a})
+    assert (a.tolist(), b.tolist()) == ([1, 2], [10, 20])
+
+
+def test_outputs_cannot_share_a_name():
+    with pytest.raises(gk.Error, match="two outputs would be named 'y0'"):
+        gk.trace(lambda x: {"y": [x + 1, x + 2], "y0": x + 3}, {"x": gk.Spec(1)})

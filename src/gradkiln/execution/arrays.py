@@ -1,11 +1,14 @@
 """The arrays of an executor: the caller's own memory wherever kernels can use it."""
 
+import bisect
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from gradkiln._dtypes import Array, DType, Shape, is_float, uint8
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError
@@ -116,6 +119,23 @@ class Bound:
             )
         corner = self.tensor[tuple(map(slice, shape))]
         return Bound.of("an array", corner, Spec(shape, self.storage.dtype), written=False)
+
+
+def write_together(targets: Sequence[Bound], values: Sequence[Array | Storage]) -> None:
+    """A value may lie in the memory of a target, as when two are exchanged. It is then copied before any is written."""
+    if len(targets) > 1:
+        spans = sorted(byte_bounds((x.tensor._root._storage or x.storage).memory) for x in targets)
+        starts, furthest = [start for start, _ in spans], [0, *accumulate((end for _, end in spans), max)]
+
+        def kept(value: Array | Storage) -> Array | Storage:
+            start, end = byte_bounds(value.memory if isinstance(value, Storage) else value)
+            if furthest[bisect.bisect_left(starts, end)] <= start:
+                return value
+            return value.snapshot() if isinstance(value, Storage) else value.copy()
+
+        values = list(map(kept, values))
+    for target, value in zip(targets, values, strict=True):
+        target.write(value)
 
 
 def refuse_overlap(written: Mapping[str, Bound], read: Mapping[str, Bound]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradkiln._dtypes import Array, is_float
 from gradkiln._errors import ArgumentError, DTypeError, Error, UsageError
-from gradkiln.execution.arrays import Bound, incoming
+from gradkiln.execution.arrays import Bound, incoming, write_together
 from gradkiln.execution.binding import Binding, Settings, reshaped_arrays
 from gradkiln.execution.building import Mode, build
 from gradkiln.execution.definition import Spec, by_name, listed, require_known
@@ -176,17 +176,12 @@ class Executor:
             self._copy_in(values, any_type=True)
 
     def _copy_in(self, values: Mapping[str, Any], any_type: bool = False) -> None:
-        arrays, checked = self._binding.arrays, {}
-        targets = {arrays[name].tensor._root: name for name in values}
+        arrays, checked = self._binding.arrays, []
         for name, value in values.items():
             arrays[name].require_writable(repr(name))
             own = arrays[name].storage
-            array = incoming(repr(name), value, own.shape, own.dtype, any_type=any_type)
-            # It may be another of the tensors that are being written, as when two are exchanged.
-            is_target = isinstance(value, Tensor) and targets.get(value._root, name) != name
-            checked[name] = array if not is_target else array.snapshot() if isinstance(array, Storage) else array.copy()
-        for name, array in checked.items():
-            arrays[name].write(array)
+            checked.append(incoming(repr(name), value, own.shape, own.dtype, any_type=any_type))
+        write_together([arrays[name] for name in values], checked)
 
     def reload(self) -> None:
         """Take note of changes that were made, through NumPy, to the arrays of `constants`."""

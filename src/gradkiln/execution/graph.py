@@ -156,7 +156,7 @@ class Graph:
 
     def _checked(self) -> Graph:
         """Traced now, so that a mistake is reported where the graph is made."""
-        assert self._recording.outputs
+        _ = self._recording
         return self
 
     def __str__(self) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gradkiln._errors import UsageError
-from gradkiln.execution.definition import Definition, require_known
+from gradkiln._errors import ArgumentError, UsageError
+from gradkiln.execution.definition import Definition, listed, require_known
 from gradkiln.execution.placement import Placement
 from gradkiln.graph.graph import Input, input_node
 from gradkiln.graph.node import Node, Order
@@ -36,7 +36,10 @@ def _leaf_names(value: Any, stem: str) -> list[str]:
 def named_tensors(value: Any, stem: str) -> dict[str, Tensor]:
     leaves: list[Any] = []
     trees.flatten(value, leaves)
-    return {name: x for name, x in zip(_leaf_names(value, stem), leaves, strict=False) if isinstance(x, Tensor)}
+    named = [(name, x) for name, x in zip(_leaf_names(value, stem), leaves, strict=False) if isinstance(x, Tensor)]
+    if doubled := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
+        raise ArgumentError(f"two outputs would be named {listed(doubled)}, since those under one key are numbered.")
+    return dict(named)
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,9 @@ class Recording:
         self._calls[name] += 1
         call = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
         if self._placement:
-            self._move(name, [*named_tensors(args, "").values(), *named_tensors(kwargs, "").values()])
+            leaves: list[Any] = []
+            trees.flatten((args, list(kwargs.values())), leaves)
+            self._move(name, [x for x in leaves if isinstance(x, Tensor)])
         if self._marks.every_input:
             args = self._replaced(
                 args, "input", lambda key, node: self.entering.setdefault((call, key), distinct(node))
