@@ -317,3 +317,9 @@ def test_the_manual_lists_exactly_the_operators():
 def test_none_is_a_value_where_an_attribute_allows_it():
     symbol = S.load_json(S.sort(S.var("x"), axis=None).tojson())
     assert symbol.eval(x=mx.nd.array([[4, 1], [3, 2]]))[0].asnumpy().ravel().tolist() == [1, 2, 3, 4]
+
+
+def test_made_arrays_are_saved_with_a_type_that_mxnet_reads():
+    made = [mx.sym.zeros(2), mx.sym.ones(2), mx.sym.full(2, 7), mx.sym.eye(2), mx.sym.linspace(0, 1, 3)]
+    for symbol in (*made, mx.sym.arange(3, dtype=None)):
+        assert mx.sym.load_json(symbol.tojson()).attr("dtype") == "float32"

@@ -14,7 +14,6 @@ from gradkiln.mxnet.ndarray import arithmetic
 from gradkiln.mxnet.ndarray.base import ArrayBase, element_type, host_key
 from gradkiln.mxnet.ndarray.calls import as_function, call
 from gradkiln.mxnet.operators.tensors.reshaping import decoded_shape
-from gradkiln.mxnet.registry import DEFINITIONS
 from gradkiln.tensors import indexing
 from gradkiln.tensors.places import value_of
 from gradkiln.tensors.shapes import whole_numbers
@@ -213,5 +212,4 @@ def require_dense(stype: str | None) -> None:
 
 ArrayBase._public = NDArray
 for _name in _FLUENT.split():
-    if _name in DEFINITIONS:
-        setattr(NDArray, _name, as_function(_name))
+    setattr(NDArray, _name, as_function(_name))

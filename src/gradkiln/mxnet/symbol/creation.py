@@ -69,29 +69,34 @@ def load_json(json_str: str) -> Symbol:
     return Symbol(from_json(json_str, "this text"))
 
 
+def _made(op: str, dtype: Any = None, **options: Any) -> Symbol:
+    """MXNet 1.9 would refuse a file in which the type of such a layer is None."""
+    return call_operator(op, op, dtype="float32" if dtype is None else dtype, **options)
+
+
 def zeros(shape: Any, dtype: Any = None, **options: Any) -> Symbol:
     """Zeros. A size of 0 is inferred from the layers that read them."""
-    return call_operator("_zeros", "_zeros", shape=shape, dtype=dtype, **options)
+    return _made("_zeros", shape=shape, dtype=dtype, **options)
 
 
 def ones(shape: Any, dtype: Any = None, **options: Any) -> Symbol:
     """Ones. A size of 0 is inferred from the layers that read them."""
-    return call_operator("_ones", "_ones", shape=shape, dtype=dtype, **options)
+    return _made("_ones", shape=shape, dtype=dtype, **options)
 
 
 def full(shape: Any, val: float, dtype: Any = None, **options: Any) -> Symbol:
     """An array filled with `val`."""
-    return call_operator("_full", "_full", shape=shape, value=val, dtype=dtype, **options)
+    return _made("_full", shape=shape, value=val, dtype=dtype, **options)
 
 
 def arange(start: float, stop: float | None = None, step: float = 1.0, repeat: int = 1, **options: Any) -> Symbol:
     """Evenly spaced values, each `repeat` times."""
-    return call_operator("_arange", "_arange", start=start, stop=stop, step=step, repeat=repeat, **options)
+    return _made("_arange", start=start, stop=stop, step=step, repeat=repeat, **options)
 
 
 def eye(N: int, M: int = 0, k: int = 0, dtype: Any = None, **options: Any) -> Symbol:
     """`N` rows and `M` columns (0 means `N`), with ones `k` places to the right of the diagonal."""
-    return call_operator("_eye", "_eye", N=N, M=M, k=k, dtype=dtype, **options)
+    return _made("_eye", N=N, M=M, k=k, dtype=dtype, **options)
 
 
 def linspace(
@@ -99,7 +104,7 @@ def linspace(
 ) -> Symbol:
     """`num` evenly spaced numbers from `start` to `stop`, which is the last of them if `endpoint`."""
     options = {"endpoint": endpoint, "name": name, "dtype": dtype}
-    return call_operator("_linspace", "_linspace", start=start, stop=stop, num=num, **options)
+    return _made("_linspace", start=start, stop=stop, num=num, **options)
 
 
 def split_v2(

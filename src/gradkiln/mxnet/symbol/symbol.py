@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property, partial
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, TypeAlias
 
-from gradkiln._errors import ArgumentError, DTypeError, FileError, RangeError, UsageError, user_frame
+from gradkiln._errors import ArgumentError, DTypeError, RangeError, UsageError, user_frame
+from gradkiln._files import replace_file
 from gradkiln._text import listed
 from gradkiln.mxnet import binding
 from gradkiln.mxnet.absent import absent
@@ -32,7 +34,7 @@ Inferred: TypeAlias = tuple[list[Any], list[Any], list[Any]] | tuple[None, None,
 # The operators that are methods too, as in `x.reshape((2, -1))`.
 _FLUENT = frozenset(
     """abs arccos arccosh arcsin arcsinh arctan arctanh argmax argmax_channel argmin argsort broadcast_axes
-    broadcast_like broadcast_to cbrt ceil clip cos cosh degrees depth_to_space diag exp expand_dims expm1 fix flatten
+    broadcast_like broadcast_to cbrt ceil clip cos cosh degrees depth_to_space exp expand_dims expm1 fix flatten
     flip floor log log10 log1p log2 log_softmax max mean min nanprod nansum norm one_hot ones_like pad pick prod radians
     rcbrt reciprocal relu repeat reshape reshape_like rint round rsqrt shape_array sigmoid sign sin sinh size_array
     slice slice_axis slice_like softmax softmin sort space_to_depth split sqrt square squeeze sum swapaxes take tan tanh
@@ -44,8 +46,6 @@ def call_operator(
     op: str, hint: str, /, *args: Any, name: str | None = None, attr: Any = None, **kwargs: Any
 ) -> Symbol:
     """Without a name, the layer is called after `hint`."""
-    if op not in DEFINITIONS:
-        raise absent("operator mx.sym", op)
     if not isinstance(name, str | None):
         raise DTypeError(f"a layer's name must be a string, but is {name!r}.")
 
@@ -265,13 +265,8 @@ class Symbol:
         return to_json(self._heads)
 
     def save(self, fname: str | os.PathLike[str]) -> None:
-        """Write `tojson()` to a file."""
-        text = self.tojson()
-        try:
-            with open(os.fspath(fname), "w", encoding="ascii") as file:
-                file.write(text)
-        except OSError as error:
-            raise FileError(f"{fname} cannot be written: {error.strerror}.") from None
+        """Write `tojson()` to a file, in one step, so that a crash or a full disk leaves the old one whole."""
+        replace_file(Path(fname), [self.tojson().encode()])
 
     def debug_str(self) -> str:
         """A line for each variable and layer."""
@@ -291,7 +286,7 @@ class Symbol:
     # Operators
 
     def __getattr__(self, name: str) -> Callable[..., Symbol]:
-        if name not in _FLUENT or name not in DEFINITIONS:
+        if name not in _FLUENT:
             raise absent("Symbol", name)
         return partial(call_operator, name, name, self)
 
