@@ -320,3 +320,12 @@ def test_sgd_updates():
     assert (weight.asnumpy().tolist(), mom.asnumpy().tolist()) == ([2, 5], [0, 1])
     with pytest.raises(gk.Error, match="shape"):
         mx.nd.sgd_update(weight, mx.nd.ones(1), 0.1)
+
+
+def test_a_loaded_module_gives_copies_of_its_weights_before_it_is_bound(tmp_path):
+    net = mx.sym.FullyConnected(mx.sym.Variable("data"), num_hidden=1, no_bias=True, name="fc")
+    mx.model.save_checkpoint(tmp_path / "net", 0, net, {"fc_weight": mx.nd.ones((1, 2))}, {})
+    module = mx.mod.Module.load(tmp_path / "net", 0)
+    module.get_params()[0]["fc_weight"][:] = 0
+    module.bind([("data", (1, 2))], for_training=False)
+    assert module.predict(mx.nd.array([[3, 4]])).asscalar() == 7

@@ -181,7 +181,7 @@ class Module:
         if inputs_need_grad and not for_training:
             raise ArgumentError("inputs_need_grad needs for_training=True.")
         self._symbol._outline.require_runnable()
-        weights = self.get_params() if self.params_initialized and shared_module is None else None
+        weights = (self._waiting or self.get_params()) if self.params_initialized and shared_module is None else None
         self._describe(data_shapes, label_shapes)
         self._requests = self._chosen_requests(grad_req, inputs_need_grad) if for_training else {}
         shapes = {x.name: x.shape for x in (*self._data, *self._labels)}
@@ -277,10 +277,11 @@ class Module:
     def get_params(self) -> tuple[dict[str, NDArray], dict[str, NDArray]]:
         """Copies of the weights and of the auxiliary states."""
         if self._waiting is not None:
-            return dict(self._waiting[0]), dict(self._waiting[1])
-        executor = self._ready()
-        weights = {name: executor.arg_dict[name].copy() for name in self._weight_names}
-        return weights, {name: array.copy() for name, array in executor.aux_dict.items()}
+            weights, states = self._waiting
+        else:
+            executor = self._ready()
+            weights, states = {name: executor.arg_dict[name] for name in self._weight_names}, executor.aux_dict
+        return {name: x.copy() for name, x in weights.items()}, {name: x.copy() for name, x in states.items()}
 
     def load_params(self, fname: model.Path) -> None:
         """`set_params` from a file."""
