@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradkiln._dtypes import Shape
+from gradkiln._dtypes import Shape, arithmetic_type
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.nn.functional.arguments import as_operand, per_channel
@@ -42,13 +42,15 @@ def _move_running(x: Tensor, axes: list[int], running: Sequence[TensorLike | Non
 
     @split_as(None)  # each shard has statistics of its own
     def observed(x: Node, number: int) -> Node:
-        statistic, count = normalization.moments(x, axes)[number], reduction.count(x, axes)
+        statistic, count = normalization.moments(ew.widened(x), axes)[number], reduction.count(x, axes)
         statistic = reshape(statistic if 0 in axes else reduction.mean(statistic, [0]), x.shape[1:2])
         return ew.mul(statistic, count / (count - 1)) if number else statistic
 
+    # Half precision is widened throughout: a variance can overflow it, and a small momentum is lost in it.
     for number, statistic in enumerate(running):
         if isinstance(statistic, Tensor) and x.numel():
-            statistic.detach().copy_(statistic * (1 - momentum) + apply(observed, x, number).detach() * momentum)
+            kept = statistic.to(arithmetic_type(statistic.dtype)) * (1 - momentum)
+            statistic.detach().copy_(kept + apply(observed, x, number, widen=False).detach() * momentum)
 
 
 def batch_norm(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from gradkiln._dtypes import Shape, int64
+from gradkiln._dtypes import Shape, arithmetic_type, int64
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.nn.functional.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from gradkiln.nn.layers.common import checked_sizes, fill_each
@@ -57,7 +57,7 @@ class _Tracking(_Affine):
         self.register_buffer("running_mean", zeros(shape) if track_running_stats else None)
         self.register_buffer("running_var", ones(shape) if track_running_stats else None)
         self.register_buffer("num_batches_tracked", zeros((), dtype=int64) if track_running_stats else None)
-        self.to(dtype, device=device)
+        self.to(dtype=dtype, device=device)
 
     def reset_running_stats(self) -> None:
         """Forget the batches seen so far."""
@@ -87,7 +87,7 @@ class _BatchNorm(_Tracking):
         if self.training and self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked += 1
             if self.momentum is None:
-                momentum = 1 / self.num_batches_tracked.to(x.dtype)
+                momentum = 1 / self.num_batches_tracked.to(arithmetic_type(x.dtype))
         frozen = self.training and not self.track_running_stats
         mean, variance = (None, None) if frozen else (self.running_mean, self.running_var)
         return batch_norm(x, mean, variance, self.weight, self.bias, self.training or mean is None, momentum, self.eps)
@@ -184,7 +184,7 @@ class GroupNorm(_Affine):
             raise ArgumentError(f"{num_groups} groups do not divide {num_channels} channels.")
         super().__init__((self.num_channels,), affine, bias)
         self.eps, self.affine = eps, affine
-        self.to(dtype, device=device)
+        self.to(dtype=dtype, device=device)
 
     def forward(self, input: TensorLike) -> Tensor:
         return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -220,7 +220,7 @@ class LayerNorm(_OverLastDimensions):
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, bias)
         self.eps = eps
-        self.to(dtype, device=device)
+        self.to(dtype=dtype, device=device)
 
     def forward(self, input: TensorLike) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -240,7 +240,7 @@ class RMSNorm(_OverLastDimensions):
     ) -> None:
         super().__init__(normalized_shape, elementwise_affine, bias=False)
         self.eps = eps
-        self.to(dtype, device=device)
+        self.to(dtype=dtype, device=device)
 
     def forward(self, input: TensorLike) -> Tensor:
         return rms_norm(input, self.normalized_shape, self.weight, self.eps)
