@@ -13,12 +13,21 @@ from gradkiln.tensors.parameter import Parameter
 
 class _Container(Module):
     _holds: type = Module
+    # The names that were given None. As in PyTorch they keep their places, so that later items keep their indices.
+    _vacant: tuple[str, ...] = ()
 
     def _items(self) -> dict[str, Any]:
-        return dict(self._own(self._holds))
+        return {
+            name: item
+            for name, item in vars(self).copy().items()
+            if isinstance(item, self._holds) or (item is None and name in self._vacant)
+        }
 
     def _put(self, name: str, item: Any) -> None:
-        self._add(name, item if self._holds is Module or isinstance(item, Parameter) else Parameter(item), self._holds)
+        as_given = self._holds is Module or isinstance(item, Parameter | None)
+        self._add(name, item if as_given else Parameter(item), self._holds)
+        if item is None and name not in self._vacant:
+            self._vacant += (name,)
 
     def __len__(self) -> int:
         return len(self._items())
