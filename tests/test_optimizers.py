@@ -88,8 +88,19 @@ def test_centered_rmsprop_survives_a_steady_gradient():
         ({"momentum": -1}, "momentum cannot be"),
         ({"custom_global_norm": 2.0}, "needs clip_global_norm"),
         ({"clip_value": (1, -1)}, "low, high"),
+        ({"alpha": None}, "alpha must be a number"),
+        ({"clip_norm": (0, 1)}, "clip_norm must be a number"),
     ],
 )
 def test_bad_options_raise(options, message):
     with pytest.raises(gk.Error, match=message):
         optim.RMSprop(nn.Linear(2, 2).parameters(), **options)
+
+
+def test_a_saved_decoupled_decay_does_not_turn_into_a_coupled_one():
+    theirs = torch.optim.Adam(torch.nn.Linear(2, 2).parameters(), weight_decay=0.1, decoupled_weight_decay=True)
+    with pytest.raises(gk.Error, match="Use AdamW"):
+        optim.Adam(nn.Linear(2, 2).parameters()).load_state_dict(theirs.state_dict())
+    optimizer = optim.AdamW(nn.Linear(2, 2).parameters())
+    optimizer.load_state_dict(theirs.state_dict())
+    assert optimizer.param_groups[0]["weight_decay"] == 0.1

@@ -24,6 +24,8 @@ from gradkiln.tensors.trace import Trace, gradient_mode
 # Each is left out of the program when it has this value.
 _NEUTRAL = {"grad_scale": 1, "l1": 0, "momentum": 0, "dampening": 0, "weight_decay": 0}
 _SWITCHES = ("nesterov", "amsgrad", "centered", "maximize")
+_PAIRS = ("betas", "clip_value")
+_NEVER_NONE = ("lr", "eps", "alpha")
 
 
 class Options:
@@ -44,6 +46,7 @@ class Options:
             )
 
     def __getattr__(self, name: str) -> Any:
+        """Tells type checkers that the attributes are made at run time."""
         raise AttributeError(name)
 
 
@@ -99,7 +102,8 @@ class Optimizer:
     def _validate(self, group: Mapping[str, Any]) -> None:
         for name in self.defaults:
             value = group[name]
-            numbers = value if isinstance(value, tuple | list) else () if value is None else (value,)
+            absent = value is None and name not in _NEVER_NONE
+            numbers = value if name in _PAIRS and isinstance(value, tuple | list) else () if absent else (value,)
             if not all(isinstance(number, int | float | np.number) for number in numbers):
                 raise DTypeError(f"{name} must be a number, but is {value!r}.")
             signed = name == "grad_scale" or (name == "clip_value" and len(numbers) == 2)

@@ -92,6 +92,8 @@ class Adam(Optimizer):
         super()._validate(group)
         if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2 or max(group["betas"]) >= 1:
             raise ArgumentError(f"betas must be two numbers from 0 to below 1, but is {group['betas']!r}.")
+        if group.get("decoupled_weight_decay") and not self._decoupled:  # as in a state that PyTorch saved
+            raise ArgumentError("Adam cannot take options with decoupled_weight_decay=True. Use AdamW.")
 
     def _rule(self, weight: Tensor, gradient: Tensor, slot: Callable[[str], Tensor], options: Options) -> None:
         if options.weight_decay is not None and self._decoupled:
