@@ -262,6 +262,14 @@ ERRORS = [
     (lambda: F.pixel_unshuffle(IMAGE, 2), "that 2 divides"),
     (lambda: F.dropout1d(IMAGE), "2 or 3 dimensions"),
     (lambda: F.gram_matrix(normal(3, 3)), "batch, channels"),
+    (lambda: F.dropout(LINE, np.float32(1.5)), "between 0 and 1, but is 1.5"),
+    (lambda: F.huber_loss(LINE, LINE, delta=np.float32(-1)), "delta must be positive"),
+    (lambda: F.softshrink(LINE, np.float32(-1)), "lambd from 0 up"),
+    (lambda: F.celu(LINE, np.float32(0)), "^celu divides by alpha"),
+    (lambda: F.softplus(LINE, 0), "softplus divides by beta"),
+    (lambda: F.hardtanh(LINE, 1, -1), "min_val <= max_val"),
+    (lambda: nn.ReLU().to(gk.float64, gk.float16), "two types"),
+    (lambda: nn.ReLU().to("cpu", device="cuda"), "two devices"),
 ]
 
 
@@ -278,3 +286,39 @@ def test_group_norm_of_a_large_constant_or_of_nothing():
     trainer.forward(np.zeros((2, 6, 0)))
     trainer.backward()
     assert norm.weight.grad.tolist() == [0] * 6
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize(("dtype", "deviation"), [("float16", 1000), ("bfloat16", 1)])
+def test_running_statistics_of_half_precision_inputs_are_exact_in_float32(dtype, deviation, momentum):
+    x = torch.tensor(normal(8, 2) * deviation + 3).to(getattr(torch, dtype))
+    ours, theirs = (api.BatchNorm1d(2, momentum=momentum) for api in (nn, torch.nn))
+    for layer, given in ((ours, gk.tensor(x.float().numpy()).to(getattr(gk, dtype))), (theirs, x)):
+        layer.num_batches_tracked.fill_(1000)
+        layer(given)
+    for name in ("running_mean", "running_var"):
+        np.testing.assert_allclose(getattr(ours, name).numpy(), getattr(theirs, name).numpy(), rtol=1e-5)
+
+
+def test_none_keeps_its_place_in_a_container():
+    first, second = nn.Linear(1, 1, bias=False), nn.Tanh()
+    layers = nn.ModuleList([None, first, second])
+    assert (len(layers), layers[1], list(layers[:2])) == (3, first, [None, first])
+    assert list(layers.state_dict()) == ["1.weight"]
+    layers[1] = None
+    assert list(layers.insert(0, first)) == [first, None, None, second]
+    del layers[1]
+    assert list(layers) == [first, None, second]
+    assert dict(nn.ModuleDict({"a": None, "b": first}).items()) == {"a": None, "b": first}
+    assert nn.ParameterList([None, np.ones(2)])[1].shape == (2,)
+
+
+def test_layers_take_a_type_by_its_name():
+    layers = [
+        nn.Linear(2, 2, dtype="float64"),
+        nn.Embedding(2, 2, dtype="float64"),
+        nn.BatchNorm1d(2, dtype="float64"),
+        nn.GRU(2, 2, dtype="float64"),
+        nn.TransformerEncoderLayer(2, 1, 2, dtype="float64"),
+    ]
+    assert {parameter.dtype for parameter in nn.ModuleList(layers).parameters()} == {gk.float64}

@@ -264,9 +264,10 @@ class Module(Watched):
     def to(self, target: Any = None, dtype: Any = None, *, device: Device | str | None = None) -> Self:
         """Move parameters and buffers to a device, convert the floats among them to a type, or both."""
         refuse_inside_trace("Module.to")
-        device, dtype = (
-            (target, dtype) if isinstance(target, Device | str) else (device, dtype if target is None else target)
-        )
+        moves = isinstance(target, Device | str)
+        if target is not None and (device if moves else dtype) is not None:
+            raise ArgumentError(f"to() got two {'devices' if moves else 'types'}. Give it one.")
+        device, dtype = (target, dtype) if moves else (device, dtype if target is None else target)
         dtype, device = None if dtype is None else as_dtype(dtype), device and as_device(device)
         if dtype is not None and not is_float(dtype):
             raise DTypeError(f"a module can be converted to a float type only, not to {dtype}.")

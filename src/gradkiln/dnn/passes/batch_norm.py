@@ -12,7 +12,7 @@ from gradkiln.dnn.passes.arguments import as_float_type, as_shape
 from gradkiln.dnn.passes.arrays import Port
 from gradkiln.dnn.passes.single import Formula, Pass
 from gradkiln.graph.node import Node
-from gradkiln.nn.recurrence.cells import require_flags
+from gradkiln.nn.functional.arguments import require_flags
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.normalization import moments
 from gradkiln.ops.reduction import kept_shape, reduce

@@ -12,9 +12,8 @@ from gradkiln.dnn.passes.arrays import Port
 from gradkiln.dnn.passes.single import Pass
 from gradkiln.graph.graph import input_node
 from gradkiln.graph.node import Node
-from gradkiln.nn.functional.arguments import PerAxis, paddings, per_axis, per_channel
+from gradkiln.nn.functional.arguments import PerAxis, paddings, per_axis, per_channel, require_flags
 from gradkiln.nn.functional.deformable import PerSide, side_paddings
-from gradkiln.nn.recurrence.cells import require_flags
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.convolution import check_operands, convolution
 from gradkiln.ops.deformable import deformable_convolution

@@ -17,8 +17,9 @@ from gradkiln._errors import ArgumentError, Error, FileError
 from gradkiln.dnn.recurrent.layout import layout_of
 from gradkiln.dnn.recurrent.weights import RecurrentWeights
 from gradkiln.nn.functional import activation as functions
+from gradkiln.nn.functional.arguments import require_flags
 from gradkiln.nn.layers import activation as layers
-from gradkiln.nn.recurrence.cells import Activation, Cell, GatedUnit, LongShortTerm, SingleGate, require_flags
+from gradkiln.nn.recurrence.cells import Activation, Cell, GatedUnit, LongShortTerm, SingleGate
 from gradkiln.tensors.host import as_array, is_array
 from gradkiln.training.checkpoint import read_arrays, write_arrays
 

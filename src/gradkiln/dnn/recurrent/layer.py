@@ -15,8 +15,9 @@ from gradkiln.dnn.recurrent import files, matrices, programs, states
 from gradkiln.dnn.recurrent.layout import from_cell, layout_of
 from gradkiln.dnn.recurrent.states import Parts, RecurrentState, StepRecord, TrainingState
 from gradkiln.dnn.recurrent.weights import RecurrentWeights
+from gradkiln.nn.functional.arguments import require_flags
 from gradkiln.nn.layers.recurrent_cells import OneStep
-from gradkiln.nn.recurrence.cells import Cell, require_flags
+from gradkiln.nn.recurrence.cells import Cell
 from gradkiln.runtime.device import Device, as_device, home_for
 from gradkiln.tensors.compiled import Compiled
 from gradkiln.tensors.trace import refuse_inside_trace

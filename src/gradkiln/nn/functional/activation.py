@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from gradkiln._dtypes import int64
@@ -34,6 +35,8 @@ def relu(input: TensorLike, inplace: bool = False) -> Tensor:
 
 def hardtanh(input: TensorLike, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` moved into `min_val..max_val`."""
+    if isinstance(min_val, Real) and isinstance(max_val, Real) and min_val > max_val:
+        raise ArgumentError(f"hardtanh needs min_val <= max_val, but got {min_val} and {max_val}.")
     return into(input, apply(ew.hardtanh, as_tensor(input), min_val, max_val), inplace)
 
 
@@ -84,8 +87,8 @@ def elu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 
 def celu(input: TensorLike, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`input` where it is positive, and `alpha * (exp(input / alpha) - 1)` elsewhere."""
-    if isinstance(alpha, int | float) and alpha == 0:
-        raise ArgumentError("one_hot celu divides by alpha, so it cannot be 0.")
+    if isinstance(alpha, Real) and alpha == 0:
+        raise ArgumentError("celu divides by alpha, so it cannot be 0.")
     return _activate(lambda x, a: _exponential_linear(x, a, div(1, a)), input, alpha, inplace=inplace)
 
 
@@ -146,6 +149,8 @@ def hardswish(input: TensorLike, inplace: bool = False) -> Tensor:
 
 def softplus(input: TensorLike, beta: float = 1.0, threshold: float = 20.0, *, scale: float | None = None) -> Tensor:
     """`scale * log(1 + exp(beta * input))`, taken as linear above `threshold`. `scale` defaults to `1 / beta`."""
+    if scale is None and isinstance(beta, Real) and beta == 0:
+        raise ArgumentError("softplus divides by beta, so it cannot be 0.")
 
     def smooth(x: Node, beta: Node, limit: Node, scale: Node) -> Node:
         steep = mul(x, beta)
@@ -181,7 +186,7 @@ def hardshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
 
 def softshrink(input: TensorLike, lambd: float = 0.5) -> Tensor:
     """`input` moved towards zero by at most `lambd`."""
-    if isinstance(lambd, int | float) and lambd < 0:
+    if isinstance(lambd, Real) and lambd < 0:
         raise ArgumentError(f"softshrink needs a lambd from 0 up, but got {lambd}.")
     return _activate(lambda x, a: sub(x, ew.clamp(x, ew.neg(a), a)), input, lambd)
 

@@ -1,9 +1,10 @@
 """Checks and conversions that several layers share."""
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
-from gradkiln._errors import ArgumentError, ShapeError
+from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.ops.views import reshape
 from gradkiln.ops.window import Padding, axis_names
@@ -57,10 +58,16 @@ def per_channel(name: str, what: str, vector: Node, x: Node) -> Node:
     return reshape(vector, (1, vector.size) + (1,) * (len(x.shape) - 2))
 
 
+def require_flags(**flags: Any) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise DTypeError(f"{name} must be True or False, but is {value!r}.")
+
+
 def require_fraction(name: str, value: Any) -> None:
     if isinstance(value, Tensor):
         require((value >= 0) & (value <= 1), f"{name} must lie between 0 and 1.")
-    if isinstance(value, int | float) and not 0 <= value <= 1:
+    if isinstance(value, Real) and not 0 <= float(value) <= 1:
         raise ArgumentError(f"{name} must lie between 0 and 1, but is {value}.")
 
 

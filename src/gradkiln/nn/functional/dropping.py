@@ -1,5 +1,7 @@
 """Dropout."""
 
+from numbers import Real
+
 from gradkiln._errors import ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.nn.functional.arguments import into, require_fraction
@@ -12,7 +14,7 @@ from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 def _drop(name: str, input: TensorLike, p: float, training: bool, inplace: bool, shared: int = 0) -> Tensor:
     """One draw decides for all of the last `shared` dimensions."""
     require_fraction("the dropout probability", p)
-    if not training or (isinstance(p, int | float) and p == 0):
+    if not training or (isinstance(p, Real) and p == 0):
         return as_tensor(input)
 
     def function(x: Node, p: ew.Operand) -> Node:

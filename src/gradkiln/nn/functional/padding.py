@@ -1,6 +1,7 @@
 """Padding."""
 
 from collections.abc import Sequence
+from numbers import Real
 
 from gradkiln._errors import ArgumentError
 from gradkiln.graph.node import Node
@@ -24,7 +25,7 @@ def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: fl
         raise ArgumentError(f"pad takes a pair of amounts for each of the last dimensions of {x.shape}, not {numbers}.")
     if mode != "constant" and mode not in MODES:
         raise ArgumentError(f"pad has the modes {', '.join(map(repr, ['constant', *MODES]))}, but got {mode!r}.")
-    if isinstance(value, int | float) and value == 0:
+    if isinstance(value, Real) and value == 0:
         value = None
     if mode != "constant" and value is not None:
         raise ArgumentError(f"pad takes a value only in the mode 'constant', but the mode is {mode!r}.")

@@ -77,7 +77,7 @@ class MultiheadAttention(Module):
         )
         self.out_proj = Linear(embed_dim, embed_dim, bias)
         fill_each((self.out_proj.bias, 0))
-        self.to(dtype, device=device)
+        self.to(dtype=dtype, device=device)
 
     def forward(
         self,

@@ -46,7 +46,7 @@ class Weighted(Module):
         super().__init__()
         self.weight = Parameter._zeros(shape, outputs_last(len(shape)))
         self.bias = Parameter._zeros(shape[:1] if outputs is None else (outputs,)) if bias else None
-        self.to(dtype, device=device).reset_parameters()
+        self.to(dtype=dtype, device=device).reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draw weight and bias uniformly from within `1 / sqrt(fan_in)` of zero."""

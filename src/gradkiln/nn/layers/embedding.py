@@ -31,7 +31,7 @@ class Embedding(Module):
         self.padding_idx = padding_row(padding_idx, self.num_embeddings)
         self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
         self.weight = Parameter._zeros((self.num_embeddings, self.embedding_dim))
-        self.to(dtype, device=device).reset_parameters()
+        self.to(dtype=dtype, device=device).reset_parameters()
 
     @classmethod
     def from_pretrained(

@@ -18,7 +18,7 @@ class OneStep(CellOwner):
         self._add_weights(self._cell())
         if not bias:
             self.bias_ih = self.bias_hh = None
-        self.to(dtype, device=device).reset_parameters()
+        self.to(dtype=dtype, device=device).reset_parameters()
 
     def forward(self, input: TensorLike, hx: Any = None) -> Any:
         cell, x = self._cell(), self._checked_input(input, "batch, features")

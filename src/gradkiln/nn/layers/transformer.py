@@ -52,7 +52,7 @@ class _Layer(Module):
         for number in parts:
             self.add_module(f"dropout{number}", Dropout(dropout))
         self.activation = (gelu if activation == "gelu" else relu) if isinstance(activation, str) else activation
-        self.to(dtype, device=device)
+        self.to(dtype=dtype, device=device)
 
     def _residual(self, number: int, x: Tensor, part: Callable[[Tensor], Tensor]) -> Tensor:
         norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
@@ -197,7 +197,7 @@ class Transformer(Module):
             else custom_decoder
         )
         self.d_model, self.nhead, self.batch_first = d_model, nhead, batch_first
-        for parameter in self.to(dtype, device=device).parameters():
+        for parameter in self.to(dtype=dtype, device=device).parameters():
             if parameter.ndim > 1:
                 init.xavier_uniform_(parameter)
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeAlias
 from gradkiln._dtypes import Shape, arithmetic_type
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.nn import functional as F
+from gradkiln.nn.functional.arguments import require_flags
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.trace import compiling
 
@@ -29,12 +30,6 @@ _NAMED: dict[str, Callable[[Tensor], Tensor]] = {
 }
 PEEPHOLE_WEIGHTS = {"input": "weight_ci", "forget": "weight_cf", "cell": "weight_cg", "output": "weight_co"}
 _SMALLEST_BASE = 1e-12
-
-
-def require_flags(**flags: Any) -> None:
-    for name, value in flags.items():
-        if not isinstance(value, bool):
-            raise DTypeError(f"{name} must be True or False, but is {value!r}.")
 
 
 def require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -270,10 +265,8 @@ class GatedUnit(Gated):
         """`(1 - update^p)^(1/p)`"""
         if self.gate_pnorm == 1:
             return 1 - update
-        p, wide = (
-            float(self.gate_pnorm),
-            update.to(arithmetic_type(update.dtype)),
-        )  # half precision cannot hold the floor
+        p = float(self.gate_pnorm)
+        wide = update.to(arithmetic_type(update.dtype))  # half precision cannot hold the floor
         return _power(1 - _power(wide, p), 1 / p).to(update.dtype)
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from gradkiln._errors import ArgumentError, DTypeError, user_frame
 from gradkiln.nn import functional as F
-from gradkiln.nn.functional.arguments import require_fraction
+from gradkiln.nn.functional.arguments import require_flags, require_fraction
 from gradkiln.nn.layers.common import checked_sizes, unusual_settings
-from gradkiln.nn.recurrence.cells import Cell, State, Weights, require_choice, require_flags
+from gradkiln.nn.recurrence.cells import Cell, State, Weights, require_choice
 from gradkiln.nn.recurrence.owner import CellOwner
 from gradkiln.nn.utils.rnn import refuse_packed
 from gradkiln.runtime.device import Device
@@ -67,7 +67,7 @@ class Stack(CellOwner):
         for layer in range(self.num_layers):
             for suffix in self._suffixes(layer):
                 self._add_weights(self._cell_of(layer), suffix)
-        self.to(dtype, device=device).reset_parameters()
+        self.to(dtype=dtype, device=device).reset_parameters()
 
     def _check_options(self) -> None:
         require_flags(

@@ -1,5 +1,6 @@
 """What losses share: checks, weights, label smoothing and reductions."""
 
+from numbers import Real
 from typing import Any
 
 from gradkiln._errors import ArgumentError, ShapeError
@@ -20,7 +21,7 @@ def require_reduction(reduction: str, *others: str) -> str:
 
 def require_positive(name: str, value: Any, *, or_zero: bool = False) -> None:
     """A traced float has no value yet, and is taken as it comes."""
-    if isinstance(value, int | float) and not (value > 0 or (or_zero and value == 0)):
+    if isinstance(value, Real) and not (float(value) > 0 or (or_zero and value == 0)):
         raise ArgumentError(f"{name} must be {'zero or ' * or_zero}positive, but is {value}.")
 
 
