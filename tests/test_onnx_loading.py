@@ -268,6 +268,23 @@ def test_a_model_that_uses_batch_norms_saved_statistics_is_not_saved(saved, tmp_
         gk.onnx.save(model, tmp_path / "new.onnx")
 
 
+def test_branches_and_loop_bodies_that_return_constants_are_saved(saved, tmp_path):
+    text = """g (float[n, 2] x) => (float[n, 2] y) {
+        y = Loop(steps, yes, x) <body = step (int64 i, bool c, float[n, 2] old) => (bool more, float[n, 2] new) {
+            more = Constant <value = bool {1}> ()
+            factor = If(yes) <
+                then_branch = a () => (float[2] w) <float[2] w = {2, 3}> {},
+                else_branch = b () => (float[2] k) { k = Constant <value = float[2] {4, 5}> () }
+            >
+            new = Mul(old, factor)
+        }>
+    }"""
+    path, x = tmp_path / "new.onnx", normal(3, 2)
+    gk.onnx.save(gk.onnx.load(saved(text, {"steps": 2, "yes": True})), path)
+    onnx.checker.check_model(path, full_check=True)
+    agree(onnxruntime.InferenceSession(path).run(None, {"x": x})[0], x * np.float32([4, 9]))
+
+
 def test_a_model_that_takes_one_batch_size_is_saved_with_it(saved, tmp_path):
     model = gk.onnx.load(saved("g (float[1, 2] x) => (float[2] y) { y = Reshape(x, shape) }", {"shape": [2]}))
     gk.onnx.save(model, tmp_path / "new.onnx")

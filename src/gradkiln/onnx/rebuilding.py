@@ -8,7 +8,16 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 from gradkiln._dtypes import Array
 from gradkiln._errors import UsageError
 from gradkiln.onnx.definition import Definition
-from gradkiln.onnx.structure import add_initializer, domain_of, reads, replace_nodes, subgraphs
+from gradkiln.onnx.structure import (
+    add_initializer,
+    all_nodes,
+    defined_in,
+    domain_of,
+    reads,
+    replace_nodes,
+    subgraphs,
+    unused_name,
+)
 
 
 def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelProto:
@@ -16,6 +25,7 @@ def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelPr
     model = copy.deepcopy(definition.skeleton)
     graph, constants = model.graph, []
     _stop_training(graph)
+    _make_results_inside(graph, {*definition.arrays, *weights})
     used = _read_in(graph)
     for name in filter(used.__contains__, definition.arrays):
         tensor = numpy_helper.from_array(definition.arrays[name], name)
@@ -58,6 +68,16 @@ def _fix_statistics(norm: NodeProto, used: Collection[str]) -> list[NodeProto]:
         if attribute.name == "training_mode":
             attribute.i = 0
     return [helper.make_node("Identity", [old], [new]) for old, new in running]
+
+
+def _make_results_inside(graph: GraphProto, stored: set[str]) -> None:
+    """Loading moved all constants to the top, but a branch or a loop body may return only tensors of its own."""
+    inner_graphs = [inner for node in all_nodes(graph.node) for inner in subgraphs(node)]
+    taken = stored.union(*map(defined_in, (graph, *inner_graphs)))
+    for inner in inner_graphs:
+        for result in (x for x in inner.output if x.name in stored):
+            source, result.name = result.name, unused_name(result.name, taken)
+            inner.node.append(helper.make_node("Identity", [source], [result.name]))
 
 
 def _declare_outputs(model: ModelProto, weights: Mapping[str, Array]) -> None:
