@@ -140,3 +140,29 @@ def test_division_by_a_tenth_rounds_as_in_pytorch(mode, expected):
 
     for function in (divided, gk.compile(divided)):
         assert function(gk.tensor([1, 3, -6, 0.25])).tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["fmod", "remainder", "floor_divide"])
+def test_whole_division_of_floats_is_numpys_for_any_quotient(name, dtype):
+    x = np.array([0, 1, -1, 0.1, -0.7, 3, 1e20, -1e30, np.inf, -np.inf, np.nan], dtype)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x[:, None], x)
+
+    def divided(a, b):
+        return getattr(a, name)(b)
+
+    # A huge whole quotient is rounded, and NumPy rounds it twice.
+    tolerance = 2 * np.finfo(dtype).eps if name == "floor_divide" else 0
+    for function in (divided, gk.compile(divided)):
+        got = function(gk.tensor(x[:, None]), gk.tensor(x)).numpy()
+        np.testing.assert_allclose(got, expected, rtol=tolerance)
+
+
+def test_a_bound_that_is_nan_clamps_to_nan():
+    def clamped(x, bound):
+        return gk.stack([x.clamp(min=bound), x.clamp(max=bound), x.clamp(0, float("nan"))])
+
+    for function in (clamped, gk.compile(clamped)):
+        got = function(gk.tensor([1.0, 1.0]), gk.tensor([2, np.nan])).numpy()
+        np.testing.assert_array_equal(got, [[2, np.nan], [1, np.nan], [np.nan, np.nan]])

@@ -1,4 +1,4 @@
-"""The exact remainder of floats, as C's fmod gives it, however large the quotient is."""
+"""Division to whole numbers, and what it leaves."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position, lanes_of
 from gradkiln.loops.values import Value, literal, maximum, minimum, quotient, select, spread
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.promotion import common_shape
-from gradkiln.ops.transcendental import round_to_even
+from gradkiln.ops.promotion import common_shape, common_type
+from gradkiln.ops.transcendental import as_node, floor, round_to_even, trunc
 from gradkiln.ops.views import detach, expand, overwrite
 
 _FRACTION_BITS = 52
@@ -30,6 +30,8 @@ def _significand_and_exponent(x: Value) -> tuple[Value, Value]:
 
 @dataclass(frozen=True)
 class ExactRemainder(ew.Pointwise):
+    """Of floats, as C's fmod gives it, however large the quotient is."""
+
     def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
         return np.fmod(arrays[0], arrays[1])
 
@@ -58,13 +60,40 @@ class ExactRemainder(ew.Pointwise):
         return 200
 
 
-def exact_remainder(a: Node, b: Node, *, down: bool) -> Node:
-    """Of two floats of one type. It has the sign of `a`, or with `down` that of `b`."""
+def _numpy_quotient(a: Array, b: Array) -> Array:
+    b = np.where(b == 0, 1, b)
+    return (a - np.fmod(a, b)) // b
+
+
+_quotient = ew.Elementwise("quotient", _numpy_quotient, quotient, takes="number", cost=60)
+
+
+def _rounded_down(whole: Node, rest: Node, divisor: ew.Operand) -> tuple[Node, Node]:
+    """From a quotient that was rounded towards zero."""
+    crossed = ew.bitwise_and(ew.not_equal(rest, 0), ew.bitwise_xor(ew.less(rest, 0), ew.less(divisor, 0)))
+    return ew.where(crossed, ew.sub(whole, 1), whole), ew.where(crossed, ew.add(rest, divisor), rest)
+
+
+def _divide_floats(a: Node, b: Node, down: bool) -> tuple[Node, Node]:
     shape = common_shape("remainder", [a.shape, b.shape])
     rest = Node(ExactRemainder(), [expand(a, shape), expand(b, shape)], shape, a.dtype)
     if not down:
-        return rest
-    crossed = ew.bitwise_and(ew.not_equal(rest, 0), ew.bitwise_xor(ew.less(rest, 0), ew.less(b, 0)))
-    rest = ew.where(crossed, ew.add(rest, b), rest)
-    # Zeros take the sign too, which is to leave the gradient alone.
-    return overwrite(rest, ew.mul(ew.absolute(rest), ew.sign(b)))
+        # As in PyTorch, this is cut from the rounded quotient: 1 over 0.1 is 10, though 1 // 0.1 is 9.
+        return trunc(ew.div(a, b)), rest
+    multiple = ew.sub(ew.cast(a, float64), ew.cast(rest, float64))
+    whole, rest = _rounded_down(round_to_even(ew.div(multiple, ew.cast(b, float64))), rest, b)
+    whole = ew.where(ew.equal(b, 0), floor(ew.div(a, b)), ew.cast(whole, a.dtype))
+    # Zeros take the divisor's sign too, which is to leave the gradient alone.
+    return whole, overwrite(rest, ew.mul(ew.absolute(rest), ew.sign(b)))
+
+
+def divide_with_rest(a: ew.Operand, b: ew.Operand, *, down: bool) -> tuple[Node, Node]:
+    """The whole quotient, rounded down or towards zero, and what it leaves."""
+    dtype = common_type([a, b])
+    if dtype.kind == "f":
+        return _divide_floats(as_node(a, dtype), as_node(b, dtype), down)
+    whole = _quotient(a, b)
+    rest = ew.sub(a, ew.mul(whole, b))
+    if down:
+        whole, rest = _rounded_down(whole, rest, b)
+    return ew.cast(whole, dtype), ew.cast(rest, dtype)

@@ -1,4 +1,4 @@
-"""Further element-wise functions of floats, and rounding and division to whole numbers."""
+"""Further element-wise functions of floats, and rounding to whole numbers."""
 
 import math
 from collections.abc import Callable
@@ -74,7 +74,7 @@ def log10(x: Node) -> Node:
     return ew.cast(mul(ew.log(ew.cast(x, float64)), 1 / math.log(10)), x.dtype)
 
 
-def _as_node(x: Operand, dtype: DType) -> Node:
+def as_node(x: Operand, dtype: DType) -> Node:
     return ew.cast(x, dtype) if isinstance(x, Node) else fill(x, (), dtype)
 
 
@@ -86,7 +86,7 @@ def _has_minus_sign(x: Node) -> Node:
 def atan2(y: Operand, x: Operand) -> Node:
     """From the smaller quotient, so that the gradient stays finite on both axes."""
     dtype = common_type([y, x, 0.0])
-    y, x = _as_node(y, dtype), _as_node(x, dtype)
+    y, x = as_node(y, dtype), as_node(x, dtype)
     # Two infinities lie on a diagonal.
     infinite = ew.equal(ew.minimum(ew.absolute(y), ew.absolute(x)), math.inf)
     y, x = where(infinite, ew.sign(y), y), where(infinite, ew.sign(x), x)
@@ -111,34 +111,6 @@ def ceil(x: Node) -> Node:
 
 def trunc(x: Node) -> Node:
     return where(ew.less(x, 0), ceil(x), floor(x))
-
-
-def _numpy_quotient(a: Array, b: Array) -> Array:
-    b = np.where(b == 0, 1, b)
-    return (a - np.fmod(a, b)) // b
-
-
-_quotient = Elementwise("quotient", _numpy_quotient, values.quotient, takes="number", cost=60)
-
-
-def divide_with_rest(a: Operand, b: Operand, *, down: bool) -> tuple[Node, Node]:
-    """The whole quotient, rounded down or towards zero, and what it leaves."""
-    dtype = common_type([a, b])
-    if dtype.kind == "f":
-        # In float64 the product of a float32 and its quotient is exact, for quotients below 2**29.
-        a, b = (ew.cast(_as_node(x, dtype), float64) for x in (a, b))
-        whole = trunc(div(a, b))
-        rest = where(ew.equal(whole, 0), a, sub(a, mul(whole, b)))
-        if not down:
-            # As in PyTorch, this one is cut from the rounded quotient: 1 over 0.1 is 10, though 1 // 0.1 is 9.
-            whole = trunc(ew.cast(div(a, b), dtype))
-    else:
-        whole = _quotient(a, b)
-        rest = sub(a, mul(whole, b))
-    if down:
-        crossed = ew.bitwise_and(ew.not_equal(rest, 0), ew.bitwise_xor(ew.less(rest, 0), ew.less(b, 0)))
-        whole, rest = where(crossed, sub(whole, 1), whole), where(crossed, add(rest, b), rest)
-    return ew.cast(whole, dtype), ew.cast(rest, dtype)
 
 
 def multiply_no_nan(x: Operand, y: Operand) -> Node:

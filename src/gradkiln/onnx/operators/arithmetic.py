@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 
 from gradkiln._dtypes import float64, int64
 from gradkiln._errors import ShapeError
@@ -12,7 +12,6 @@ from gradkiln.onnx.registry import Call, operator
 from gradkiln.ops import elementwise as ew, transcendental as fn
 from gradkiln.ops.constants import fill
 from gradkiln.ops.promotion import common_shape
-from gradkiln.ops.remainder import exact_remainder
 from gradkiln.ops.views import expand, reshape
 from gradkiln.tensors.tensor import Tensor, apply
 
@@ -72,8 +71,6 @@ def div(call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 @operator("Mod")
 def mod(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    if a.is_floating_point():
-        return apply(partial(exact_remainder, down=not call["fmod"]), a, b)
     return a.fmod(b) if call["fmod"] else a.remainder(b)
 
 

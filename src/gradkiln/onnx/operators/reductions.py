@@ -8,10 +8,11 @@ from gradkiln._errors import RangeError
 from gradkiln.graph.node import Node
 from gradkiln.onnx.operators.operands import axis_within, listed, single_integer
 from gradkiln.onnx.registry import Call, operator
-from gradkiln.ops import elementwise as ew, reduction, transcendental as fn
+from gradkiln.ops import elementwise as ew, reduction
 from gradkiln.ops.constants import fill
 from gradkiln.ops.normalization import vector_norm
 from gradkiln.ops.reduction import Kind, count, kept_shape, reduce
+from gradkiln.ops.remainder import divide_with_rest
 from gradkiln.ops.views import flip, reshape
 from gradkiln.tensors.tensor import Tensor, apply
 
@@ -30,7 +31,7 @@ def _mean(x: Node, axes: Sequence[int]) -> Node:
     if x.dtype.kind == "f":
         return reduction.mean(x, axes)
     total = reduce("sum", x if x.dtype.itemsize == 8 else ew.cast(x, int64), axes)
-    return fn.divide_with_rest(total, count(x, axes), down=False)[0]
+    return divide_with_rest(total, count(x, axes), down=False)[0]
 
 
 _REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {

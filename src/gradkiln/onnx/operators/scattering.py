@@ -9,10 +9,11 @@ from gradkiln.graph.node import Node
 from gradkiln.onnx.operators.gathering import flat_positions, spanned_ranges
 from gradkiln.onnx.operators.operands import axis_within, chosen
 from gradkiln.onnx.registry import Call, operator
-from gradkiln.ops import elementwise as ew, transcendental as fn
+from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.indexing import gather, scatter
 from gradkiln.ops.ordering import argsort, running
+from gradkiln.ops.remainder import divide_with_rest
 from gradkiln.ops.views import expand, reshape
 from gradkiln.tensors.indexing import Selection, checked
 from gradkiln.tensors.tensor import Tensor, apply
@@ -39,7 +40,7 @@ def _scattered(call: Call, x: Node, index: Node, updates: Node, axis: int) -> No
     terms = scatter(fill(1, x.shape, wide), index, fill(1, index.shape, wide), axis, add=True)
     if wide.kind == "f":
         return ew.div(total, terms)
-    return ew.cast(fn.divide_with_rest(total, terms, down=True)[0], x.dtype)
+    return ew.cast(divide_with_rest(total, terms, down=True)[0], x.dtype)
 
 
 def _combined(x: Node, index: Node, updates: Node, axis: int, combine: Callable[[Node, Node], Node]) -> Node:
@@ -97,7 +98,7 @@ def tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | N
             starts = checked(starts, capacity - length + 1, wraps=False) if mode == "linear" else starts
             steps = ew.sub(steps, reshape(starts, starts.shape + (1,) * (len(cache.shape) - 1)))
         if mode == "circular":
-            steps = fn.divide_with_rest(steps, capacity, down=True)[1]
+            steps = divide_with_rest(steps, capacity, down=True)[1]
         written = ew.bitwise_and(ew.less_equal(0, steps), ew.less(steps, length))
         return ew.where(written, gather(update, steps, axis), cache)
 

@@ -16,6 +16,7 @@ from gradkiln.ops import elementwise as ew, transcendental as fn
 from gradkiln.ops.indexing import out_of_range
 from gradkiln.ops.matmul import matmul
 from gradkiln.ops.promotion import can_hold
+from gradkiln.ops.remainder import divide_with_rest
 from gradkiln.tensors.apply import TensorLike, apply, as_tensor, converted
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.host import as_array, finfo, is_array
@@ -83,7 +84,7 @@ def _logical(function: Callable[[Node, Node], Node], doc: str) -> Callable[[Any,
 
 def _divided(part: int, down: bool, a: ew.Operand, b: ew.Operand) -> Node:
     """The whole quotient (part 0) or the rest (part 1)."""
-    results, place = fn.divide_with_rest(a, b, down=down), user_place()
+    results, place = divide_with_rest(a, b, down=down), user_place()
 
     def complain(_: int) -> Exception:
         return DivisionError("an integer was divided by zero.", place)
@@ -94,6 +95,15 @@ def _divided(part: int, down: bool, a: ew.Operand, b: ew.Operand) -> Node:
         elif b == 0:
             raise complain(0)
     return results[part]
+
+
+def _clamped(x: Node, low: ew.Operand | None, high: ew.Operand | None) -> Node:
+    """A bound that is NaN gives NaN, which comparing with it would hide."""
+    result = ew.clamp(x, low, high)
+    for bound in (low, high):
+        if bound is not None and (bound.dtype.kind == "f" if isinstance(bound, Node) else math.isnan(bound)):
+            result = ew.where(ew.not_equal(bound, bound), bound, result)
+    return result
 
 
 class Arithmetic(Views):
@@ -191,7 +201,7 @@ class Arithmetic(Views):
         """Each element moved into `min..max`."""
         if min is None and max is None:
             raise ArgumentError("clamp needs min, max or both.")
-        return apply(ew.clamp, self, min, max)
+        return apply(_clamped, self, min, max)
 
     clip = clamp
 

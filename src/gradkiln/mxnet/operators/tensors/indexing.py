@@ -16,7 +16,8 @@ from gradkiln.mxnet.operators.tensors.common import (
     reshaped,
 )
 from gradkiln.mxnet.registry import Attributes, Ints, operator
-from gradkiln.ops import elementwise as ew, indexing as by_index, transcendental as fn
+from gradkiln.ops import elementwise as ew, indexing as by_index
+from gradkiln.ops.remainder import divide_with_rest
 from gradkiln.tensors import indexing
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.tensor import Tensor, apply
@@ -30,9 +31,7 @@ def _float_indices(name: str, attributes: Attributes, dtype: DType) -> dict[str,
 def _within(size: int, mode: str, index: Node) -> Node:
     if mode == "clip":
         return ew.clamp(index, 0, size - 1)
-    return (
-        fn.divide_with_rest(index, size, down=True)[1] if mode == "wrap" else indexing.checked(index, size, wraps=True)
-    )
+    return divide_with_rest(index, size, down=True)[1] if mode == "wrap" else indexing.checked(index, size, wraps=True)
 
 
 @operator("take", types=partial(_float_indices, "indices"))

@@ -13,6 +13,7 @@ from gradkiln.onnx.exporting.steps import Value, converted, counting, emit, lite
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import Constant, Fill, Iota
 from gradkiln.ops.random import Uniform
+from gradkiln.ops.remainder import ExactRemainder
 from gradkiln.ops.scan import IsRunning
 
 _MOST_FITTED_ELEMENTS = 16
@@ -86,6 +87,12 @@ def _elementwise(written: Written, node: Aligned) -> Value | None:
 def _idle(written: Written, node: Aligned) -> Value | None:
     x, number = node.inputs
     return written.compact[x] if number.filled_with == int(node.op in (ew.mul, ew.div)) else None
+
+
+@rule(ExactRemainder)
+def _remainder(written: Written, node: Aligned) -> Value:
+    operands = [written.compact[x] for x in node.inputs]
+    return shaped(emit("Mod", *operands, fmod=1), broadcast(map(shape_of, operands)))
 
 
 @rule(IsRunning)
