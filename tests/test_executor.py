@@ -505,3 +505,8 @@ def test_bound_arguments_can_be_exchanged(kind, dtype):
 def test_outputs_cannot_share_a_name():
     with pytest.raises(gk.Error, match="two outputs would be named 'y0'"):
         gk.trace(lambda x: {"y": [x + 1, x + 2], "y0": x + 3}, {"x": gk.Spec(1)})
+
+
+def test_an_input_may_be_named_self():
+    executor = gk.trace(lambda self: self * 2, {"self": gk.Spec((3,))}).simple_bind("cpu").reshape(self=(2,))
+    assert executor.forward(self=np.float32([1, 2]))[0].tolist() == [2, 4]

@@ -222,3 +222,10 @@ def test_a_forked_process_is_refused_a_device_that_was_only_listed(monkeypatch):
     monkeypatch.setattr(os, "getpid", lambda: -1)
     with pytest.raises(gk.Error, match="spawn"):
         _ = listed.backend
+
+
+def test_a_parametrization_that_changes_the_shape_leaves_the_weight_on_its_device():
+    layer = nn.Linear(4, 3).to(gpu())
+    nn.utils.parametrize.register_parametrization(layer, "weight", nn.Flatten(0), unsafe=True)
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert (layer.weight.shape, layer.weight.device) == ((12,), gpu())

@@ -322,3 +322,10 @@ def test_layers_take_a_type_by_its_name():
         nn.TransformerEncoderLayer(2, 1, 2, dtype="float64"),
     ]
     assert {parameter.dtype for parameter in nn.ModuleList(layers).parameters()} == {gk.float64}
+
+
+def test_prelu_resets_its_slopes():
+    layer = nn.PReLU(3, init=0.5)
+    layer.weight.fill_(2)
+    layer.reset_parameters()
+    assert layer.weight.tolist() == [0.5] * 3

@@ -205,6 +205,8 @@ def test_types():
     assert dense().infer_type(fc_weight=double)[0] == [double] * 3
     table = S.Embedding(S.var("ids", dtype="int32"), input_dim=5, output_dim=2)
     assert table.infer_type() == ([np.int32, single], [single], [])
+    for is_int, result in ((True, np.int32), (False, double)):
+        assert S._mul_scalar(S.var("data"), scalar=0.5, is_int=is_int).infer_type(data=np.int32)[1] == [result]
 
 
 def test_ten_thousand_nodes_take_linear_time():

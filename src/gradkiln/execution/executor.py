@@ -191,7 +191,7 @@ class Executor:
 
     # Running
 
-    def forward(self, is_train: bool = False, **inputs: Any) -> list[Tensor]:
+    def forward(self, /, is_train: bool = False, **inputs: Any) -> list[Tensor]:
         """Copy `inputs` into the arguments of those names, run, and give the outputs.
 
         `is_train` turns on dropout and batch statistics, and lets auxiliary states change.
@@ -341,7 +341,7 @@ class Executor:
     # The rest
 
     def reshape(
-        self, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Iterable[int]
+        self, /, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Iterable[int]
     ) -> Executor:
         """A new executor for other shapes of some arguments, in this one's memory and with its settings and monitor.
 

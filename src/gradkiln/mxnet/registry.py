@@ -40,6 +40,8 @@ class Definition:
     shapes: Callable[[Attributes, Shape], Mapping[str, Shape]] | None = None
     # The types of the inputs, by name, that do not simply take the first input's when they are unknown.
     types: Callable[[Attributes, DType], Mapping[str, DType]] | None = None
+    # From the attributes and the type of the only input, that of the result, where the two can differ.
+    result_type: Callable[[Attributes, DType], DType] | None = None
     # All inputs and outputs have one shape, so that what is known of any holds for the others.
     same_shape: bool = False
     # The input that only a gradient reads. `compute` accepts None for it.

@@ -71,6 +71,8 @@ class _Inference(Propagation[DType]):
         definition, inputs = operation.definition, list(layer.named_inputs())
         if definition.name == "amp_multicast":
             return self._promote(layer, operation)
+        if definition.result_type and (given := self.known.get(layer.inputs[0])) is not None:
+            return self._learn(layer, "output", layer.entries[0], definition.result_type(operation.attributes, given))
         leading = _LEADING_INPUT.get(definition.name, 0)
         ruled = definition.types(operation.attributes, float32) if definition.types else {}
         uniform = definition.same_shape or definition.name.startswith("broadcast_") or definition.name == "Concat"

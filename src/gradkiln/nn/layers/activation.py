@@ -250,8 +250,12 @@ class PReLU(Module):
         self, num_parameters: int = 1, init: float = 0.25, *, device: Device | str | None = None, dtype: Any = None
     ) -> None:
         super().__init__()
-        self.num_parameters = num_parameters
-        self.weight = Parameter(full(checked_sizes(self, num_parameters), float(init), dtype=dtype, device=device))
+        self.num_parameters, self.init = num_parameters, float(init)
+        self.weight = Parameter(full(checked_sizes(self, num_parameters), self.init, dtype=dtype, device=device))
+
+    def reset_parameters(self) -> None:
+        """Set every slope to `init` again."""
+        self.weight.fill_(self.init)
 
     def forward(self, input: TensorLike) -> Tensor:
         return F.prelu(input, self.weight)

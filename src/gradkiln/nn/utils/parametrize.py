@@ -92,7 +92,8 @@ def _become(tensor: Tensor, value: Tensor) -> None:
         tensor.copy_(value)
         return
     assert tensor._storage is not None
-    tensor._replace_storage(Storage(value.shape, value.dtype, role=tensor._storage.role).write(value.numpy()))
+    storage = Storage(value.shape, value.dtype, role=tensor._storage.role, home=tensor._storage.home)
+    tensor._replace_storage(storage.write(value.numpy()))
     if isinstance(tensor, Parameter):
         tensor.grad = None
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
-from gradkiln._dtypes import boolean, float64, int64
+from gradkiln._dtypes import DType, boolean, float64, int64, is_float
 from gradkiln.mxnet.operators.tensors.common import held_as, require_inputs, require_one_shape, require_one_type
-from gradkiln.mxnet.registry import operator
+from gradkiln.mxnet.registry import Attributes, operator
 from gradkiln.ops.promotion import common_shape
 from gradkiln.tensors.tensor import Tensor
 
@@ -55,17 +55,22 @@ def _register_pair(names: Sequence[str], function: Function, doc: str, broadcast
     operator(*names, same_shape=not broadcasts)(compute)
 
 
+def _type_with_scalar(given: DType, is_int: bool) -> DType:
+    if not (is_int or is_float(given)):
+        return float64
+    return int64 if given == boolean else given
+
+
 def _register_scalar(names: Sequence[str], function: Function, doc: str, *, compares: bool = False) -> None:
     def compute(data: Tensor, *, scalar: float = 1.0, is_int: bool = True) -> Tensor:
-        given = data.dtype
-        if not (is_int or data.is_floating_point()):
-            data = data.to(float64)
-        elif given == boolean:
-            data = data.to(int64)
-        return function(data, held_as(data.dtype, scalar)).to(given if compares else data.dtype)
+        dtype = _type_with_scalar(data.dtype, is_int)
+        return function(data.to(dtype), held_as(dtype, scalar)).to(data.dtype if compares else dtype)
+
+    def result_type(attributes: Attributes, given: DType) -> DType:
+        return given if compares else _type_with_scalar(given, attributes.is_int)
 
     compute.__doc__ = f"{doc} Against integers `scalar` loses its fraction, unless `is_int` is false."
-    operator(*names, same_shape=True)(compute)
+    operator(*names, same_shape=True, result_type=result_type)(compute)
 
 
 def _register(
