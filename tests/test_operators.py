@@ -166,3 +166,14 @@ def test_a_bound_that_is_nan_clamps_to_nan():
     for function in (clamped, gk.compile(clamped)):
         got = function(gk.tensor([1.0, 1.0]), gk.tensor([2, np.nan])).numpy()
         np.testing.assert_array_equal(got, [[2, np.nan], [1, np.nan], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_fmod_is_exact_beside_multiples_of_the_divisor(dtype):
+    rng = np.random.default_rng(0)
+    b = (rng.standard_normal(20_000) * 2.0 ** rng.integers(-40, 40, 20_000)).astype(dtype)
+    # In order, so that whole vectors take the way for short quotients.
+    multiples = (np.floor(2 ** np.linspace(0, 30, b.size)) * b).astype(dtype)
+    a = np.stack([np.nextafter(multiples, dtype(0)), multiples, -np.nextafter(multiples, 2 * multiples)])
+    got = gk.compile(lambda a, b: a.fmod(b))(gk.tensor(a), gk.tensor(b))
+    np.testing.assert_array_equal(got.numpy(), np.fmod(a, b), strict=True)

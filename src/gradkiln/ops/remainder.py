@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradkiln._dtypes import Array, float64, int64
+from gradkiln._dtypes import Array, DType, float64, int64
 from gradkiln.graph.node import Node, Reader
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position, lanes_of
@@ -19,6 +19,11 @@ from gradkiln.ops.views import detach, expand, overwrite
 _FRACTION_BITS = 52
 # What an int64 has to spare above a float64's significand.
 _BITS_A_STEP = 10
+# A quotient below this, times either half of a significand, is exact in float64.
+_SHORT_QUOTIENT = 2.0**25
+_LOW_HALF_BITS = 27
+# Below this, a divisor's low half may be subnormal, and kernels flush those.
+_LEAST_SPLIT_DIVISOR = 2.0**-960
 
 
 def _significand_and_exponent(x: Value) -> tuple[Value, Value]:
@@ -26,6 +31,28 @@ def _significand_and_exponent(x: Value) -> tuple[Value, Value]:
     bits = x.view(int64)
     exponent = maximum(bits >> _FRACTION_BITS, literal(1, int64))
     return bits - ((exponent - 1) << _FRACTION_BITS), exponent
+
+
+def _rest_of_short_division(a: Value, b: Value, whole: Value) -> Value:
+    """Of float64 without signs. `whole` comes from a rounded quotient, so it may be one too large."""
+    high = ((b.view(int64) >> _LOW_HALF_BITS) << _LOW_HALF_BITS).view(float64)
+    rest = a - whole * high - whole * (b - high)
+    return select(rest < 0, rest + b, rest)
+
+
+def _rest_of_long_division(k: Builder, a: Value, b: Value, dtype: DType) -> Value:
+    """Of float64 without signs, which came from `dtype`. Steps are skipped once the exponents have met."""
+    (dividend, high), (divisor, low) = map(_significand_and_exponent, (a, b))
+    rest, gap = k.register(dividend - quotient(dividend, divisor) * divisor), k.register(high - low)
+    limits = np.finfo(dtype)
+    for _ in k.serial(0, math.ceil((limits.maxexp - limits.minexp + limits.nmant) / _BITS_A_STEP)):
+        left = k.read(gap)
+        with k.when(left > 0):
+            bits = minimum(maximum(left, literal(0, int64)), literal(_BITS_A_STEP, int64))
+            shifted = k.read(rest).binary("shl", bits)
+            k.assign(rest, shifted - quotient(shifted, divisor) * divisor)
+            k.assign(gap, left - bits)
+    return k.read(rest).astype(float64) * 2.0**-_FRACTION_BITS * (low << _FRACTION_BITS).view(float64)
 
 
 @dataclass(frozen=True)
@@ -40,24 +67,17 @@ class ExactRemainder(ew.Pointwise):
         return [dy, ew.mul(dy, detach(round_to_even(ew.div(ew.sub(node, a), b))))]
 
     def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
-        """Long division of the significands. Steps are skipped once the exponents have met."""
         a, b = (spread(read(at), lanes_of(at)).astype(float64) for read in operands)
-        (dividend, high), (divisor, low) = (_significand_and_exponent(abs(x)) for x in (a, b))
-        rest, gap = k.register(dividend - quotient(dividend, divisor) * divisor), k.register(high - low)
-        limits = np.finfo(node.dtype)
-        for _ in k.serial(0, math.ceil((limits.maxexp - limits.minexp + limits.nmant) / _BITS_A_STEP)):
-            left = k.read(gap)
-            with k.when(left > 0):
-                bits = minimum(maximum(left, literal(0, int64)), literal(_BITS_A_STEP, int64))
-                shifted = k.read(rest).binary("shl", bits)
-                k.assign(rest, shifted - quotient(shifted, divisor) * divisor)
-                k.assign(gap, left - bits)
-        size = k.read(rest).astype(float64) * 2.0**-_FRACTION_BITS * (low << _FRACTION_BITS).view(float64)
+        whole = (abs(a) / abs(b)).unary("floor")
+        rest = k.register(_rest_of_short_division(abs(a), abs(b), whole))
+        with k.when((whole >= _SHORT_QUOTIENT) | (abs(b) < _LEAST_SPLIT_DIVISOR)):
+            k.assign(rest, _rest_of_long_division(k, abs(a), abs(b), node.dtype))
+        size = k.read(rest)
         result = select(abs(a) < abs(b), a, select(a < 0, -size, size))
         return select((abs(a) < math.inf) & (abs(b) > 0), result, math.nan).astype(node.dtype)
 
     def work(self, node: Node) -> float:
-        return 200
+        return 40
 
 
 def _numpy_quotient(a: Array, b: Array) -> Array:
