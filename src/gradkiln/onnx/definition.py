@@ -25,7 +25,7 @@ from gradkiln.onnx.structure import (
     domain_of,
     first_output,
     needed_in_order,
-    reads,
+    read_in,
     rename,
     rename_declared,
     replace_nodes,
@@ -84,7 +84,7 @@ def define(model: ModelProto, path: Path | None, outputs: Sequence[str] | None =
     if outputs is not None:
         _cut(graph, outputs, arrays)
     _order(graph, {*arrays, *(x.name for x in inputs)})
-    used = {*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)}
+    used = read_in(graph)
     made = {name for node in graph.node for name in node.output}
     skeleton = _skeleton(model, [x for x in inputs if outputs is None or x.name in used], made)
     arrays = {name: array for name, array in arrays.items() if name in used}

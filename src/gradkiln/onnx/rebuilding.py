@@ -13,7 +13,7 @@ from gradkiln.onnx.structure import (
     all_nodes,
     defined_in,
     domain_of,
-    reads,
+    read_in,
     replace_nodes,
     subgraphs,
     unused_name,
@@ -26,7 +26,7 @@ def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelPr
     graph, constants = model.graph, []
     _stop_training(graph)
     _make_results_inside(graph, {*definition.arrays, *weights})
-    used = _read_in(graph)
+    used = read_in(graph)
     for name in filter(used.__contains__, definition.arrays):
         tensor = numpy_helper.from_array(definition.arrays[name], name)
         if name in definition.from_nodes:
@@ -41,12 +41,8 @@ def with_arrays(definition: Definition, weights: Mapping[str, Array]) -> ModelPr
     return model
 
 
-def _read_in(graph: GraphProto) -> set[str]:
-    return {*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)}
-
-
 def _stop_training(graph: GraphProto) -> None:
-    nodes, used = [], _read_in(graph)
+    nodes, used = [], read_in(graph)
     for node in graph.node:
         nodes.append(node)
         for inner in subgraphs(node):

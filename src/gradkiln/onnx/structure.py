@@ -29,6 +29,10 @@ def first_output(node: NodeProto) -> str:
     return next(filter(None, node.output), "")
 
 
+def read_in(graph: GraphProto) -> set[str]:
+    return {*(name for node in graph.node for name in reads(node)), *(x.name for x in graph.output)}
+
+
 def defined_in(graph: GraphProto) -> set[str]:
     names = {x.name for x in (*graph.input, *graph.initializer)} | {x.values.name for x in graph.sparse_initializer}
     return names | {name for node in graph.node for name in node.output if name}

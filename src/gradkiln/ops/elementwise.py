@@ -222,6 +222,10 @@ def rsqrt(x: Node) -> Node:
     return div(1, sqrt(x))
 
 
+def converted(value: Operand, dtype: DType) -> Node:
+    return cast(value, dtype) if isinstance(value, Node) else fill(value, (), dtype)
+
+
 def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
     """Unlike `hardtanh`, this passes the gradient at the bounds themselves."""
     if low is not None:

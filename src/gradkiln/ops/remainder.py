@@ -13,7 +13,7 @@ from gradkiln.loops.index import Position, lanes_of
 from gradkiln.loops.values import Value, literal, maximum, minimum, quotient, select, spread
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.promotion import common_shape, common_type
-from gradkiln.ops.transcendental import as_node, floor, round_to_even, trunc
+from gradkiln.ops.transcendental import floor, round_to_even, trunc
 from gradkiln.ops.views import detach, expand, overwrite
 
 _FRACTION_BITS = 52
@@ -111,7 +111,7 @@ def divide_with_rest(a: ew.Operand, b: ew.Operand, *, down: bool) -> tuple[Node,
     """The whole quotient, rounded down or towards zero, and what it leaves."""
     dtype = common_type([a, b])
     if dtype.kind == "f":
-        return _divide_floats(as_node(a, dtype), as_node(b, dtype), down)
+        return _divide_floats(ew.converted(a, dtype), ew.converted(b, dtype), down)
     whole = _quotient(a, b)
     rest = ew.sub(a, ew.mul(whole, b))
     if down:

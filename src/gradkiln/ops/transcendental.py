@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gradkiln._dtypes import Array, DType, float64
+from gradkiln._dtypes import Array, float64
 from gradkiln.graph.node import Node
 from gradkiln.loops import functions, values
 from gradkiln.loops.values import Value
@@ -74,10 +74,6 @@ def log10(x: Node) -> Node:
     return ew.cast(mul(ew.log(ew.cast(x, float64)), 1 / math.log(10)), x.dtype)
 
 
-def as_node(x: Operand, dtype: DType) -> Node:
-    return ew.cast(x, dtype) if isinstance(x, Node) else fill(x, (), dtype)
-
-
 def _has_minus_sign(x: Node) -> Node:
     """Also of -0.0, whose reciprocal shows it."""
     return ew.bitwise_or(ew.less(x, 0), ew.less(div(1, x), 0))
@@ -86,7 +82,7 @@ def _has_minus_sign(x: Node) -> Node:
 def atan2(y: Operand, x: Operand) -> Node:
     """From the smaller quotient, so that the gradient stays finite on both axes."""
     dtype = common_type([y, x, 0.0])
-    y, x = as_node(y, dtype), as_node(x, dtype)
+    y, x = ew.converted(y, dtype), ew.converted(x, dtype)
     # Two infinities lie on a diagonal.
     infinite = ew.equal(ew.minimum(ew.absolute(y), ew.absolute(x)), math.inf)
     y, x = where(infinite, ew.sign(y), y), where(infinite, ew.sign(x), x)

@@ -9,7 +9,6 @@ import numpy as np
 
 from gradkiln._dtypes import Array, DType, arithmetic_type, float32, float64, is_float, is_half
 from gradkiln.graph.node import Node
-from gradkiln.ops.constants import fill
 from gradkiln.ops.elementwise import cast, widened
 from gradkiln.ops.views import detach, distinct
 from gradkiln.runtime.storage import Storage
@@ -100,7 +99,3 @@ def copy_of(data: Any, dtype: Any) -> Tensor:
     if is_float(array.dtype) and (is_array(data) or isinstance(data, np.generic)):
         float_type = array.dtype.newbyteorder("=") if array.dtype.itemsize < 8 else float64
     return apply(lambda: active().array(array, type_for(array, float_type) if dtype is None else as_dtype(dtype)))
-
-
-def converted(value: Node | float, dtype: DType) -> Node:
-    return cast(value, dtype) if isinstance(value, Node) else fill(value, (), dtype)

@@ -14,10 +14,10 @@ from gradkiln._errors import ArgumentError, DTypeError, RangeError, ShapeError, 
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill
+from gradkiln.ops.elementwise import converted
 from gradkiln.ops.indexing import as_indices, out_of_range, scatter, spread_index, take
 from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import embed, expand, flip, permute, reshape, take_ranges
-from gradkiln.tensors.apply import converted
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.host import as_array, is_array
 from gradkiln.tensors.trace import active, compiling

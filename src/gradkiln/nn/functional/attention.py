@@ -10,10 +10,10 @@ from gradkiln.nn.functional.arguments import require_fraction
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.attention import Settings, attention
 from gradkiln.ops.constants import fill
+from gradkiln.ops.elementwise import converted
 from gradkiln.ops.matmul import require_same_float
 from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import expand, reshape
-from gradkiln.tensors.apply import converted
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 from gradkiln.tensors.trace import active
 

@@ -6,7 +6,6 @@ from numbers import Real
 from gradkiln._errors import ArgumentError
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.constants import fill
 from gradkiln.ops.padding import MODES, pad_constant, pad_repeating
 from gradkiln.tensors.layering import replaceable
 from gradkiln.tensors.shapes import whole_numbers
@@ -35,7 +34,7 @@ def pad(input: TensorLike, pad: Sequence[int], mode: str = "constant", value: fl
         if mode != "constant":
             return pad_repeating(x, amounts, mode)
         if value is not None:
-            value = ew.cast(value, x.dtype) if isinstance(value, Node) else fill(value, (), x.dtype)
+            value = ew.converted(value, x.dtype)
         return pad_constant(x, amounts, value)
 
     return apply(function, x, value)

@@ -13,11 +13,12 @@ from gradkiln import _dtypes
 from gradkiln._errors import ArgumentError, DivisionError, DTypeError, ShapeError, user_place
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew, transcendental as fn
+from gradkiln.ops.elementwise import converted
 from gradkiln.ops.indexing import out_of_range
 from gradkiln.ops.matmul import matmul
 from gradkiln.ops.promotion import can_hold
 from gradkiln.ops.remainder import divide_with_rest
-from gradkiln.tensors.apply import TensorLike, apply, as_tensor, converted
+from gradkiln.tensors.apply import TensorLike, apply, as_tensor
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.host import as_array, finfo, is_array
 from gradkiln.tensors.methods.views import Views

@@ -11,10 +11,11 @@ from gradkiln import _dtypes
 from gradkiln._dtypes import DType, Shape, is_float
 from gradkiln._errors import DTypeError, UsageError
 from gradkiln.ops import elementwise as ew, views
+from gradkiln.ops.elementwise import converted
 from gradkiln.runtime.device import Device, as_cuda, home_for
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors import indexing, shapes
-from gradkiln.tensors.apply import TensorLike, apply, converted, copy_of, lift_all, tracks
+from gradkiln.tensors.apply import TensorLike, apply, copy_of, lift_all, tracks
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.host import as_dtype
 from gradkiln.tensors.trace import compiling, recording

@@ -12,9 +12,10 @@ from gradkiln._errors import ArgumentError, RangeError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew, ordering, views
 from gradkiln.ops.constants import fill, iota
+from gradkiln.ops.elementwise import converted
 from gradkiln.ops.indexing import gather, scatter, take
 from gradkiln.tensors import indexing, shapes
-from gradkiln.tensors.apply import TensorLike, apply, as_tensor, converted
+from gradkiln.tensors.apply import TensorLike, apply, as_tensor
 from gradkiln.tensors.methods.arithmetic import in_place_form
 from gradkiln.tensors.methods.reductions import Reductions, ValuesAndIndices
 from gradkiln.tensors.shapes import Dims

@@ -6,7 +6,6 @@ from typing import Any
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.constants import fill
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import expand, reshape
 from gradkiln.tensors.shapes import require_float
@@ -34,7 +33,7 @@ def matching(name: str, x: Node, target: Node) -> Node:
 
 def scalar(value: ew.Operand, like: Node) -> Node:
     """An option as a node, so that arithmetic between options keeps the precision of `like`."""
-    return ew.cast(value, like.dtype) if isinstance(value, Node) else fill(value, (), like.dtype)
+    return ew.converted(value, like.dtype)
 
 
 def fitted(name: str, what: str, weight: ew.Operand, like: Node) -> Node:
