@@ -80,6 +80,7 @@ def test_two_ranks_train_and_resume(tmp_path):
     assert (job.returncode, job.stdout.count("agreed")) == (0, 2), job.stderr
 
 
+@pytest.mark.libraries
 def test_a_split_batch_of_a_language_model_with_ignored_labels():
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

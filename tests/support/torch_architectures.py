@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -28,8 +29,7 @@ SIZES = {
 
 def _configuration(kind, **options):
     """Dropout is off, since the draws would differ from PyTorch's."""
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     defaults = transformers.AutoConfig.for_model(kind).to_dict()
     sizes = {name: x for name, x in SIZES.items() if name in defaults and not isinstance(defaults[name], list)}
     rates = {name: 0.0 for name, x in defaults.items() if "drop" in name and isinstance(x, float)}
@@ -60,15 +60,13 @@ def _batch(task):
 
 
 def hub(kind, task, batch=None, **options):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     model = getattr(transformers, f"AutoModel{task and 'For'}{task}").from_config(_configuration(kind, **options))
     return model.train(), _own_loss, batch() if batch else _batch(task)
 
 
 def lora(kind, task, **options):
-    import peft
-
+    peft = pytest.importorskip("peft")
     model, loss_fn, batch = hub(kind, task)
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
     return peft.get_peft_model(model, config), loss_fn, batch

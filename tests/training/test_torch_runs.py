@@ -144,6 +144,7 @@ def test_fit_gives_what_a_loop_in_pytorch_gives():
     assert not model.training
 
 
+@pytest.mark.libraries
 def test_tokenizer_batches_model_outputs_and_streams():
     transformers = pytest.importorskip("transformers")
     from transformers.modeling_outputs import SequenceClassifierOutput

@@ -11,7 +11,7 @@ from torch_roads import ROADS, stepper
 
 from gradkiln.jit.cache import TraceCache
 
-pytestmark = pytest.mark.filterwarnings("error:(gradkiln has no kernel for aten|a graph runs)")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("error:(gradkiln has no kernel for aten|a graph runs)")]
 
 ARCHITECTURES = TRANSFORMERS | WITH_TORCHVISION
 USUAL = [("distilbert", "backend"), ("llama with LoRA", "trainer"), ("whisper", "trainer"), ("timm nfnet", "trainer")]

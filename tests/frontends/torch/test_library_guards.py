@@ -3,6 +3,7 @@
 import gc
 import logging
 
+import pytest
 import torch
 from oracle import agree
 from torch_architectures import hub, lora
@@ -11,6 +12,7 @@ import gradkiln as gk
 from gradkiln.jit.cache import TraceCache
 
 
+@pytest.mark.libraries
 def test_unrelated_events_cause_no_trace_and_real_changes_are_seen(monkeypatch, tmp_path):
     traces, specialize = [], TraceCache._specialize
     monkeypatch.setattr(TraceCache, "_specialize", lambda *arguments: traces.append(1) or specialize(*arguments))

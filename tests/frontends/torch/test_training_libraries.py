@@ -13,7 +13,7 @@ from torch_roads import same_state, sgd, trains_alike
 import gradkiln as gk
 from gradkiln.frontends.torch.graph_program import GraphProgram
 
-pytestmark = pytest.mark.filterwarnings("error:(gradkiln has no|a graph runs)")
+pytestmark = [pytest.mark.libraries, pytest.mark.filterwarnings("error:(gradkiln has no|a graph runs)")]
 
 
 @pytest.fixture
@@ -25,8 +25,7 @@ def backward_passes(monkeypatch):
 
 
 def test_under_the_trainer_of_transformers(backward_passes, tmp_path):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     model, _, batch = hub("distilbert", "SequenceClassification", n_layers=1)
     twin, samples = copy.deepcopy(model), [{name: x[row % 3] for name, x in batch.items()} for row in range(8)]
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
@@ -39,7 +38,7 @@ def test_under_the_trainer_of_transformers(backward_passes, tmp_path):
 
 
 def test_under_lightning(backward_passes, tmp_path):
-    import lightning
+    lightning = pytest.importorskip("lightning")
 
     class Task(lightning.LightningModule):
         def __init__(self):
