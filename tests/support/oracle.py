@@ -37,7 +37,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 
 def as_numpy(value):
-    return value.detach().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
 
 
 def error_of(got, expected):

@@ -1,7 +1,7 @@
 """The data-parallel device strategy, and the one place that chooses between it and a single device."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from gradkiln._errors import UsageError
@@ -51,7 +51,7 @@ class DataParallel(DeviceStrategy):
     def __reduce__(self) -> tuple[Any, ...]:
         return DataParallel, (self.devices, self.ranks, self.split, self.options.policy)
 
-    def compile(self, fn: Callable[..., Any], name: str, roots: Sequence[Any], strict_policy: bool) -> CompiledFunction:
+    def compile(self, fn: Callable[..., Any], name: str, roots: Iterable[Any], strict_policy: bool) -> CompiledFunction:
         return _DataParallelFunction(self, None, fn, name, roots, strict_policy)
 
     def compile_step(self, objective: Objective) -> TrainingStep:

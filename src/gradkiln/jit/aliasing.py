@@ -51,7 +51,8 @@ class AliasChecker:
             if storage in self._written or (number in self._mutated and storage in self._states)
         ]
         if self.may_alias_arrays and not views:
-            self._require_separate(storages, {n: x for n, x in enumerate(data) if isinstance(x, np.ndarray)})
+            memories = enumerate(x.footprint if isinstance(x, Storage) else x for x in data)
+            self._require_separate(storages, {n: x for n, x in memories if isinstance(x, np.ndarray)})
         return views
 
     def _require_separate(self, storages: dict[int, Storage | None], arrays: dict[int, Array]) -> None:

@@ -1,7 +1,7 @@
 """Keeps a function's programs by signature, and traces and compiles the function again when none fits."""
 
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,7 +59,7 @@ class TraceCache:
         options: CompileOptions,
         function: Callable[..., Any],
         name: str,
-        roots: Sequence[Any],
+        roots: Iterable[Any],
         strict_policy: bool = True,
         extend: Callable[[Trace, Any], Extension] | None = None,
     ) -> None:

@@ -23,8 +23,9 @@ class Extension:
 
 def is_frozen(storage: Storage, changes: bool, *, constant: bool = False) -> bool:
     """Return whether a program may cache what it derives from this state: a weight or constant that no step changes."""
-    # Exposed memory, such as a PyTorch parameter's, can be written without a change of its version.
-    return (constant or (storage.role in ("parameter", "buffer") and not storage.exposed)) and not changes
+    # Such memory, a PyTorch parameter's for example, can be written without a change of its version.
+    is_shared = storage.exposed or storage.is_borrowed
+    return (constant or (storage.role in ("parameter", "buffer") and not is_shared)) and not changes
 
 
 def lower(trace: Trace, outputs: list[Node], extension: Extension) -> tuple[Graph, dict[Node, Storage]]:

@@ -1,6 +1,6 @@
 """A device strategy decides which devices functions run on, and compiles them for those devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gradkiln.jit.cache import CompileOptions, TraceCache
@@ -23,7 +23,7 @@ class DeviceStrategy:
     def __reduce__(self) -> tuple[Any, ...]:
         return DeviceStrategy, (self.options.device, self.options.policy)
 
-    def compile(self, fn: Callable[..., Any], name: str, roots: Sequence[Any], strict_policy: bool) -> CompiledFunction:
+    def compile(self, fn: Callable[..., Any], name: str, roots: Iterable[Any], strict_policy: bool) -> CompiledFunction:
         """Return a function that compiles on first use. The arguments are as for a `TraceCache`."""
         return TraceCache(self.options, fn, name, roots, strict_policy)
 

@@ -1,6 +1,6 @@
 """A compiled training step, which runs whole or as forward, backward and update."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -24,7 +24,7 @@ class Objective(Protocol):
     """What a step computes: a loss, its gradients and an update. `name` and `roots` are as for a `TraceCache`."""
 
     name: str
-    roots: Sequence[Any]
+    roots: Iterable[Any]
 
     def loss(self, /, *batch: Any, **keywords: Any) -> Any:
         """Run the user's loss function."""

@@ -269,6 +269,5 @@ class GpuExecutable(Executable[Allocation]):
         return list(times.values())
 
     def restore(self, storage: Storage, array: Array) -> None:
-        storage.array[...] = array
-        if array.size:
-            self._gpu.upload(storage.on(self._gpu), bytes_of(storage.array))
+        if array.size:  # Only the GPU's copy has changed.
+            self._gpu.upload(storage.on(self._gpu), bytes_of(array))

@@ -249,7 +249,7 @@ class Program:
 
     def _timed_runs(self, executable: Executable[Any], values: Sequence[Feed]) -> list[list[float]]:
         written = [self._states[node] for node in self._schedule.graph.phases[0].writes]
-        times, saved = [], {storage: storage.array.copy() for storage in written}
+        times, saved = [], {storage: storage.array.copy("K") for storage in written}
         self._arena.owner = None
         for _ in range(1 + _PROFILED_RUNS):
             try:

@@ -65,6 +65,8 @@ class Storage:
     """
 
     __slots__ = ("_array", "_copies", "_newest_on", "dtype", "exposed", "gpu", "order", "role", "shape", "version")
+    # Whether the value is in another library's memory on a GPU, which that library may read or write at any time.
+    is_borrowed = False
 
     def __init__(
         self, shape: Shape, dtype: DType, order: Order | None = None, role: Role = "tensor", gpu: Device | None = None
@@ -101,6 +103,11 @@ class Storage:
     @property
     def base(self) -> "Storage":
         return self
+
+    @property
+    def footprint(self) -> Array | None:
+        """An array with the addresses through which the user can reach the value, if any. It must not be read."""
+        return self.memory if self.exposed else None
 
     @property
     def nbytes(self) -> int:

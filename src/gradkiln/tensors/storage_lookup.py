@@ -19,6 +19,8 @@ def storage_of(tensor: TensorBase) -> Storage | None:
         return None  # The storage stands for a strided array of the user's.
     if tensor._storage is root:
         return root
+    if root.is_borrowed:
+        return None
     with recording(Trace(eager=True)) as trace:
         node = tensor._as_node(trace)
         array = evaluate([node], {leaf: storage.memory for storage, leaf in trace.states.items()})[0]

@@ -3,94 +3,31 @@
 import weakref
 from typing import Any
 
-import numpy as np
 import torch
 
-from gradkiln._dtypes import Array, DType, bfloat16
-from gradkiln._errors import DeviceError, DTypeError, UsageError
+from gradkiln._errors import UsageError
 from gradkiln._system import ForkSafeLock
-from gradkiln.graph.graph import Role
-from gradkiln.runtime.storage import Storage
 from gradkiln.runtime.strides import order_of
-from gradkiln.tensors import dlpack
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.tensor import Tensor
-
-_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
-_DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES} | {torch.bfloat16: bfloat16()}
-_TORCH_DTYPES = {ours: theirs for theirs, ours in _DTYPES.items()}
-
-_NO_DISPATCH = torch.Tensor.__torch_dispatch__
+from gradkiln.tensors.torch_memory import footprint, real_form
+from gradkiln.tensors.torch_storage import rebind, storage_over, to_torch
 
 _by_id: weakref.WeakValueDictionary[int, "TorchTensor"] = weakref.WeakValueDictionary()
 _registering = ForkSafeLock()
 
 
-def our_dtype(dtype: torch.dtype) -> DType:
-    """Return our element type. A complex tensor is held as a real one, with a last axis of length 2."""
-    if (found := _DTYPES.get(dtype.to_real() if dtype.is_complex else dtype)) is None:
-        raise DTypeError(f"gradkiln has no element type {dtype}. Convert the tensor, for example with .float().")
-    return found
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return _TORCH_DTYPES[dtype]
-
-
-def require_supported(tensor: torch.Tensor) -> None:
-    if tensor.device.type != "cpu":
-        raise DeviceError(
-            f"a PyTorch tensor is on the device {tensor.device}, but gradkiln takes only those on the CPU.\n"
-            'Keep the model and the batch on the CPU, and pass device="gpu" to run on a GPU.'
-        )
-    if tensor.layout != torch.strided or tensor.is_nested or type(tensor).__torch_dispatch__ is not _NO_DISPATCH:
-        kind = "nested" if tensor.is_nested else type(tensor).__name__ if tensor.layout == torch.strided else "sparse"
-        raise DTypeError(f"gradkiln takes only dense PyTorch tensors, but this one is {kind}.")
-    our_dtype(tensor.dtype)
-
-
-def array_of(tensor: torch.Tensor) -> Array:
-    """Return a NumPy view of a tensor. Unlike `numpy()`, this leaves the tensor resizable."""
-    require_supported(tensor)
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    return dlpack.to_array(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-
-
-def torch_view(array: Array, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """Return a PyTorch tensor in the memory of an array. With a complex `dtype`, the last axis holds the two parts."""
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    tensor = torch.from_numpy(array)
-    return torch.view_as_complex(tensor).detach() if dtype is not None and dtype.is_complex else tensor
-
-
-def dense_array(array: Array) -> Array:
-    """Return the array if it is dense in some order of its axes, and otherwise the flat memory that it spans."""
-    if order_of(array)[1]:
-        return array
-    span = 1 + sum((size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)) // array.itemsize
-    return np.lib.stride_tricks.as_strided(array.view(f"u{array.itemsize}"), (span,), (array.itemsize,)).view(
-        array.dtype
-    )
-
-
-def storage_over(tensor: torch.Tensor, role: Role) -> Storage:
-    array = dense_array(array_of(tensor))
-    storage = Storage.wrap(array, order_of(array)[0], exposed=True)
-    storage.role = role
-    return storage
-
-
 def form_of(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Return what a program assumes about a tensor's memory, apart from its address."""
-    return tensor.shape, tensor.stride(), tensor.dtype
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def with_layout_of(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """Return `tensor`, or a copy of it that has the type and strides of `model`."""
-    if tensor.layout == torch.strided and tensor.device.type == "cpu" and form_of(tensor) == form_of(model):
+    """Return `tensor`, or a copy of it that has the type, strides and device of `model`."""
+    if tensor.layout == torch.strided and form_of(tensor) == form_of(model):
         return tensor
-    return torch.empty_strided(model.shape, model.stride(), dtype=model.dtype).copy_(tensor.detach().to_dense())
+    copy = torch.empty_strided(model.shape, model.stride(), dtype=model.dtype, device=model.device)
+    return copy.copy_(tensor.detach().to_dense())
 
 
 class TorchTensor(Parameter):
@@ -117,7 +54,7 @@ class TorchTensor(Parameter):
             self._replace_storage(storage_over(source, "parameter" if is_parameter else "buffer"))
             self._form, self._address = form, source.data_ptr()
         elif source.data_ptr() != self._address:
-            self._storage.rebind(dense_array(array_of(source)))
+            rebind(self._storage, source)
             self._address = source.data_ptr()
         if (version := self._version_in_torch()) != self._torch_version:
             self._storage.version += 1
@@ -149,7 +86,8 @@ class TorchTensor(Parameter):
 
     @_grad.setter
     def _grad(self, value: Tensor | None) -> None:
-        self._source.grad = None if value is None else torch_view(value._array(), self._source.dtype)
+        source = self._source
+        source.grad = None if value is None else to_torch(value, source.dtype, source.device)
 
 
 def shared(source: torch.Tensor) -> TorchTensor:
@@ -167,6 +105,6 @@ def trainable(source: torch.Tensor) -> TorchTensor:
         raise UsageError("a lazy module has no weights yet. Call the model once in PyTorch, which creates them.")
     if not source.is_leaf:
         raise UsageError("an optimizer can only change a leaf tensor, but this one was computed from others.")
-    if source.requires_grad and not order_of(array_of(source))[1]:
+    if source.requires_grad and not order_of(footprint(real_form(source)))[1]:
         raise UsageError("a trained parameter has gaps or repeats in its memory. Make it from tensor.contiguous().")
     return shared(source)

@@ -1,6 +1,6 @@
 """What a trainer traces: the loss, its gradients and the optimizer's update."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gradkiln._errors import DTypeError, ShapeError, UsageError
@@ -21,7 +21,7 @@ class ModuleObjective:
     def __init__(self, model: Module, loss_fn: Callable[..., Any], optimizer: Optimizer) -> None:
         self._model, self._loss_fn, self._optimizer = model, loss_fn, optimizer
         self.name = name_of(loss_fn)
-        self.roots: Sequence[Any] = [model, loss_fn]
+        self.roots: Iterable[Any] = [model, loss_fn]
         self.parameters, self.update_key = optimizer._parameters, optimizer._signature
 
     def loss(self, /, *batch: Any, **keywords: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from gradkiln._dtypes import Array
 from gradkiln._errors import ArgumentError
-from gradkiln.tensors.torch_tensor import array_of, torch_view
+from gradkiln.tensors.torch_memory import array_of, torch_view
 from gradkiln.training.encoding import NotDataError, data_only, decode, encode
 from gradkiln.training.trial import try_loading
 
@@ -96,5 +96,5 @@ def _beside(parameter: torch.Tensor, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if value.shape != parameter.shape:
-        return value.clone()
+        return value.to(parameter.device if value.ndim else value.device, copy=True)
     return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -40,7 +40,8 @@ def adapt(model: torch.nn.Module, optimizer: Any) -> tuple[TorchModule, Optimize
 class _TorchObjective(ModuleObjective):
     def __init__(self, model: TorchModule, loss_fn: Callable[..., Any], optimizer: Optimizer) -> None:
         super().__init__(model, loss_fn, optimizer)
-        self.function, self.roots = TorchFunction(partial(loss_fn, model.source), model.source, first_item), ()
+        self.function = TorchFunction(partial(loss_fn, model.source), model.source, first_item)
+        self.roots = self.function.roots
 
     def loss(self, /, *batch: Any, **keywords: Any) -> Any:
         return self.function.trace(*batch, **keywords)
@@ -80,7 +81,7 @@ class TorchStep:
         self._function, self._optimizer, self._inner = objective.function, optimizer, strategy.compile_step(objective)
         self._adapter = optimizer if isinstance(optimizer, TorchOptimizer) else None
         self.evaluation = CompiledTorchFunction(
-            self._function, strategy.compile(objective.loss, objective.name, (), False)
+            self._function, strategy.compile(objective.loss, objective.name, objective.roots, False)
         )
         used_gradients.mark_used(self._sources())
 

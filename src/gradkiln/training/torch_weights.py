@@ -12,7 +12,7 @@ import torch
 from gradkiln._dtypes import Array
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln._text import listed
-from gradkiln.tensors.torch_tensor import array_of, torch_view
+from gradkiln.tensors.torch_memory import array_of, real_form, torch_view
 from gradkiln.training.encoding import NotDataError, decode, encode
 
 # An entry that is not a tensor is stored as JSON text under this prefix, and its arrays under that name and a number.
@@ -82,7 +82,7 @@ def _some(names: list[str]) -> str:
 
 
 def _tensor(name: str, array: Array, own: Any) -> torch.Tensor:
-    if _is_weight(name, own) and array.shape != (needed := array_of(own).shape):
+    if _is_weight(name, own) and array.shape != (needed := tuple(real_form(own).shape)):
         raise ShapeError(f"its {name} has shape {array.shape}, but this model's has {needed}.")
     tensor = torch_view(array, own.dtype if isinstance(own, torch.Tensor) else None)
     return tensor if _is_weight(name, own) else tensor.clone()

@@ -52,13 +52,21 @@ std::vector<int> capabilities() {
 template <class T> int create(T** handle, T value) { alive<T>.insert(*handle = new T(value)); return SUCCESS; }
 // Never deleted, so that no later handle is mistaken for it.
 template <class T> int destroy(T* handle) { REQUIRE(alive<T>.erase(handle)); return SUCCESS; }
+// With FAKE_PEER, the memory of another library, which is really the host's, counts as the card's.
 bool holds(const Blocks& blocks, char* start, size_t bytes) {
+    if (&blocks == &device_memory && setting("FAKE_PEER", 0)) return true;
     auto block = blocks.upper_bound(start);
     return block != blocks.begin() && (--block, start + bytes <= block->first + block->second);
 }
 void run_until(long position) { for (; finished < position; ++finished, queue.pop_front()) queue.front()(); }
 long end_of_queue() { return finished + queue.size(); }
-int enqueue(void* given, std::function<void()> work) { REQUIRE(given == &stream); queue.push_back(work); return SUCCESS; }
+// That library works on the default stream, and does each operation at once.
+int enqueue(void* given, std::function<void()> work) {
+    REQUIRE(given == &stream || (!given && setting("FAKE_PEER", 0) && queue.empty()));
+    queue.push_back(work);
+    if (!given) run_until(end_of_queue());
+    return SUCCESS;
+}
 void record(Event* event, void* given) {
     REQUIRE(alive<Event>.count(event));
     enqueue(given, [=] { event->time = kernels_run; });
@@ -115,7 +123,7 @@ int cuStreamCreate(void** handle, unsigned non_blocking) {
 }
 int cuStreamSynchronize(void* given) {
     IN_CONTEXT;
-    REQUIRE(given == &stream);
+    REQUIRE(given == &stream || setting("FAKE_PEER", 0));
     run_until(end_of_queue());
     return setting("FAKE_FAULT", 0) ? LAUNCH_FAILED : SUCCESS;
 }
@@ -123,6 +131,7 @@ int cuStreamSynchronize(void* given) {
 int cuEventCreate(Event** event, unsigned flags) { IN_CONTEXT; return create(event, Event{!(flags & 2)}); }
 int cuEventDestroy(Event* event) { IN_CONTEXT; return destroy(event); }
 int cuEventRecord(Event* event, void* given) { IN_CONTEXT; record(event, given); return SUCCESS; }
+int cuStreamWaitEvent(void*, Event* event, unsigned flags) { IN_CONTEXT; REQUIRE(!flags); run_until(event->position); return SUCCESS; }
 int cuEventSynchronize(Event* event) { IN_CONTEXT; REQUIRE(alive<Event>.count(event)); run_until(event->position); return SUCCESS; }
 // Each kernel takes a millisecond.
 int cuEventElapsedTime(float* milliseconds, Event* start, Event* end) {
@@ -163,7 +172,7 @@ int cuMemcpyHtoDAsync(char* target, char* source, size_t bytes, void* given) {
 }
 int cuMemcpyDtoHAsync(char* target, char* source, size_t bytes, void* given) {
     IN_CONTEXT;
-    REQUIRE(holds(device_memory, source, bytes) && !holds(device_memory, target, 1));
+    REQUIRE(holds(device_memory, source, bytes) && (setting("FAKE_PEER", 0) || !holds(device_memory, target, 1)));
     return enqueue(given, [=] { memcpy(target, source, bytes); });
 }
 int cuMemcpyDtoDAsync(char* target, char* source, size_t bytes, void* given) {

@@ -1,6 +1,6 @@
 """The CUDA implementation of `backends/gpu/backend.py`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -24,6 +24,14 @@ class CudaBackend(GpuBackend):
         super().__init__(description)
         self._compiler, self._stream = compiler, Stream(device, self.require_own_process)
         self._staging = StagingRing(self._stream)
+        self._release_others: Callable[[], None] = lambda: None
+
+    def share_with(self, current_stream: Callable[[], int], release_memory: Callable[[], None]) -> None:
+        """Queue all work on another library's current stream, so that each side can use the other's memory.
+
+        `release_memory` makes that library give back what it has cached.
+        """
+        self._stream.choose, self._release_others = current_stream, release_memory
 
     def _compile(self, sources: Mapping[str, str]) -> Mapping[str, GpuKernel]:
         images = self._compiler.images(list(sources.values()))
@@ -49,6 +57,7 @@ class CudaBackend(GpuBackend):
             try:
                 return int(call(cu.cuMemAlloc, nbytes))
             except OutOfMemoryError:
+                self._release_others()  # The allocator asks once more.
                 return None
 
     def free_buffer(self, handle: int) -> None:
@@ -60,19 +69,19 @@ class CudaBackend(GpuBackend):
         self._staging.upload(pointer(target), source)
 
     def download(self, target: Array, source: Address) -> None:
-        with self._stream.current():
+        with self._stream.queue() as stream:
             try:
-                call(cu.cuMemcpyDtoHAsync, target.ctypes.data, pointer(source), target.nbytes, self._stream.handle)
+                call(cu.cuMemcpyDtoHAsync, target.ctypes.data, pointer(source), target.nbytes, stream)
             finally:  # Even after an interrupt, the target must not be freed before the copy ends.
-                self.finish()
+                call(cu.cuStreamSynchronize, stream)
 
     def copy(self, target: Address, source: Address, nbytes: int) -> None:
-        with self._stream.current():
-            call(cu.cuMemcpyDtoDAsync, pointer(target), pointer(source), nbytes, self._stream.handle)
+        with self._stream.queue() as stream:
+            call(cu.cuMemcpyDtoDAsync, pointer(target), pointer(source), nbytes, stream)
 
     def fill(self, target: Address, byte: int, nbytes: int) -> None:
-        with self._stream.current():
-            call(cu.cuMemsetD8Async, pointer(target), byte, nbytes, self._stream.handle)
+        with self._stream.queue() as stream:
+            call(cu.cuMemsetD8Async, pointer(target), byte, nbytes, stream)
 
     def record(self, launches: Sequence[GpuLaunch]) -> CudaGraph:
         return CudaGraph(self._stream, launches)

@@ -43,18 +43,18 @@ class CudaGraph:
 
     def replay(self) -> None:
         if self._recorded:
-            with self._stream.current():
-                call(cu.cuGraphLaunch, self._executable, self._stream.handle)
+            with self._stream.queue() as stream:
+                call(cu.cuGraphLaunch, self._executable, stream)
 
     def timed(self) -> list[float]:
         """Time the kernels by events inside a graph. Separate launches would mostly measure the host's overhead."""
         if not self._recorded:
             return []
         owner = HandleOwner(self._stream)
-        with self._stream.current():
+        with self._stream.queue() as stream:
             events = [owner.own(call(cu.cuEventCreate, 0), cu.cuEventDestroy) for _ in range(len(self._recorded) + 1)]
             steps = [events[0], *itertools.chain.from_iterable(zip(self._recorded, events[1:], strict=True))]
-            call(cu.cuGraphLaunch, _chain(owner, steps)[0], self._stream.handle)
+            call(cu.cuGraphLaunch, _chain(owner, steps)[0], stream)
             self._stream.wait()
             return [call(cu.cuEventElapsedTime, start, end) / 1000 for start, end in itertools.pairwise(events)]
 

@@ -5,7 +5,6 @@ another library has pinned it, the driver would read it later, after the caller 
 """
 
 import ctypes
-import threading
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -23,7 +22,7 @@ class StagingRing:
     """A ring of segments. Before a segment is refilled, the host waits for an event that follows its copies."""
 
     def __init__(self, stream: Stream) -> None:
-        self._stream, self._lock = stream, threading.Lock()
+        self._stream = stream
         nbytes = _SEGMENTS * _SEGMENT_BYTES
         with stream.current():
             start = int(call(cu.cuMemHostAlloc, nbytes, 0))
@@ -33,19 +32,19 @@ class StagingRing:
         self._number = self._used = 0
 
     def upload(self, target: int, source: Array) -> None:
-        with self._stream.current(), self._lock:
+        with self._stream.queue() as stream:
             done = 0
             while done < source.size:
                 if self._used == _SEGMENT_BYTES:
-                    self._advance()
+                    self._advance(stream)
                 piece = self._segments[self._number, self._used : self._used + source.size - done]
                 self._used += -(-piece.size // _ALIGNMENT) * _ALIGNMENT
                 piece[:] = source[done : done + piece.size]
-                call(cu.cuMemcpyHtoDAsync, target + done, piece.ctypes.data, piece.size, self._stream.handle)
+                call(cu.cuMemcpyHtoDAsync, target + done, piece.ctypes.data, piece.size, stream)
                 done += piece.size
 
-    def _advance(self) -> None:
+    def _advance(self, stream: int) -> None:
         following = (self._number + 1) % _SEGMENTS
-        call(cu.cuEventRecord, self._events[self._number], self._stream.handle)
+        call(cu.cuEventRecord, self._events[self._number], stream)
         call(cu.cuEventSynchronize, self._events[following])  # An event that was never recorded does not block.
         self._number, self._used = following, 0

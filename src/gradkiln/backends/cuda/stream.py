@@ -1,5 +1,6 @@
-"""A device's context, and the one stream that all of our work on it goes through."""
+"""A device's context, and the one queue that all of our work on it goes through."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +14,9 @@ from gradkiln.backends.cuda.driver import call
 class Stream:
     """A context and stream that last as long as the process, whose end frees them.
 
-    The context is the device's primary one, which PyTorch and other libraries share. Its flags are left alone, and the
-    stream does not wait for their default stream.
+    The context is the device's primary one, which PyTorch and other libraries share. Its flags are left alone.
+
+    Work goes on a stream of our own, or on the one that `choose` returns. It stays in order when that stream changes.
     """
 
     def __init__(self, device: cu.CUdevice, require_own_process: Callable[[], None]) -> None:
@@ -22,7 +24,10 @@ class Stream:
         self._abandoned: deque[tuple[Any, Any]] = deque()
         self._context = call(cu.cuDevicePrimaryCtxRetain, device)
         with self.current():
-            self.handle = call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            own = self.handle = int(call(cu.cuStreamCreate, int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+            self._handover = call(cu.cuEventCreate, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self.choose: Callable[[], int] = lambda: own
+        self._queueing = threading.Lock()
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -35,6 +40,16 @@ class Stream:
             yield
         finally:
             call(cu.cuCtxPopCurrent)
+
+    @contextmanager
+    def queue(self) -> Iterator[int]:
+        """Yield the stream to put work on, which follows all our earlier work."""
+        with self.current(), self._queueing:
+            if (chosen := self.choose()) != self.handle:
+                call(cu.cuEventRecord, self._handover, self.handle)
+                call(cu.cuStreamWaitEvent, chosen, self._handover, 0)
+                self.handle = chosen
+            yield chosen
 
     def destroy_later(self, destroy: Any, handle: Any) -> None:
         """Destroy a handle later, since a finaliser may run on any thread, in a forked child, or after shutdown."""

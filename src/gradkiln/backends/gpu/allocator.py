@@ -3,7 +3,7 @@
 import gc
 import threading
 from collections import deque
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gradkiln._errors import OutOfMemoryError
 
@@ -26,6 +26,13 @@ class Allocation:
     def __del__(self) -> None:
         # A finaliser may run on any thread and under any lock, so it only queues the buffer.
         self._dropped.append((self.nbytes, self.handle))
+
+
+class Borrowed(NamedTuple):
+    """Memory that another library owns. It compares by address, so launches are patched only when that changes."""
+
+    handle: Any
+    nbytes: int
 
 
 class Allocator:

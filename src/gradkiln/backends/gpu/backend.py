@@ -16,7 +16,7 @@ from gradkiln import _debug
 from gradkiln._dtypes import Array
 from gradkiln._errors import DeviceError, UsageError
 from gradkiln._lru import LruCache
-from gradkiln.backends.gpu.allocator import Allocation, Allocator
+from gradkiln.backends.gpu.allocator import Allocation, Allocator, Borrowed
 from gradkiln.backends.gpu.c_expressions import CExpressions
 from gradkiln.backends.gpu.dialects import ENTRY, Dialect
 from gradkiln.backends.gpu.render import render
@@ -60,7 +60,7 @@ def require_process(process: int, device: GpuInfo) -> None:
 
 
 class Address(NamedTuple):
-    allocation: Allocation
+    allocation: Allocation | Borrowed
     offset: int = 0
 
 

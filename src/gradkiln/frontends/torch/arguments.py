@@ -81,8 +81,8 @@ class Arguments:
     def __init__(self) -> None:
         self._given: list[tuple[TracedTensor, TracedValue, Layout, _Given]] = []
 
-    def add(self, tensor: Tensor, dtype: torch.dtype | None) -> TracedTensor:
-        dense = Layout.dense(tensor.shape[:-1], dtype) if dtype else TracedValue.dense(tensor).layout
+    def add(self, tensor: Tensor, dtype: torch.dtype | None, device: torch.device) -> TracedTensor:
+        dense = Layout.dense(tensor.shape[:-1], dtype, device) if dtype else TracedValue.dense(tensor, device).layout
         given = _announced(len(self._given))
         if given.same_as is not None and self._given[given.same_as][2] == dense:
             traced = self._given[given.same_as][0]

@@ -5,39 +5,59 @@ us. An operator like `einsum` or `gru` has no casts of its own: it gets them fro
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from gradkiln._dtypes import DType
 from gradkiln.frontends.torch.schemas import is_composite
-from gradkiln.tensors.torch_tensor import our_dtype
+from gradkiln.tensors.torch_memory import our_dtype
+
+_KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+
+# For each kind of device, the type that autocast computes in, or None if it is off.
+State: TypeAlias = tuple[torch.dtype | None, ...]
+OFF: State = (None,) * len(_KEYS)
 
 
-@cache
-def _casts_inside(op: Any) -> bool:
-    key = torch._C.DispatchKey.AutocastCPU
-    return is_composite(op) and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
-
-
-def _was_enabled() -> bool:
-    with torch._C._RestorePythonTLSSnapshot():
-        return bool(torch.is_autocast_enabled("cpu"))
+def state() -> State:
+    return tuple(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in _KEYS)
 
 
 @contextmanager
-def inside(op: Any) -> Iterator[None]:
-    """In `__torch_dispatch__`, set autocast as it is for the operators that `op` calls."""
-    outer = torch.is_autocast_enabled("cpu")
-    torch.set_autocast_enabled("cpu", _casts_inside(op) and _was_enabled())
+def set_to(wanted: State) -> Iterator[None]:
+    """Set autocast for every kind of device. Its cache of converted weights is off, as it would keep traced tensors."""
+    outer = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in _KEYS]
+    caches = torch.is_autocast_cache_enabled()
     try:
+        torch.set_autocast_cache_enabled(False)
+        for (kind, _, usual), dtype in zip(outer, wanted, strict=True):
+            torch.set_autocast_enabled(kind, dtype is not None)
+            torch.set_autocast_dtype(kind, dtype or usual)
         yield
     finally:
-        torch.set_autocast_enabled("cpu", outer)
+        torch.set_autocast_cache_enabled(caches)
+        for kind, is_on, dtype in outer:
+            torch.set_autocast_enabled(kind, is_on)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+@cache
+def _casts_inside(op: Any, kind: str) -> bool:
+    return is_composite(op) and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEYS[kind])
+
+
+def inside(op: Any, device: torch.device) -> AbstractContextManager[None]:
+    """In `__torch_dispatch__`, set autocast as it is for the operators that `op` calls on `device`."""
+    if not _casts_inside(op, device.type):
+        return set_to(OFF)
+    with torch._C._RestorePythonTLSSnapshot():
+        outside = state()
+    return set_to(tuple(dtype if kind == device.type else None for kind, dtype in zip(_KEYS, outside, strict=True)))
 
 
 def product_type() -> DType | None:
     """Return the type in which a rule must compute its matrix products, or None without autocast."""
-    return our_dtype(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else None
+    return next((our_dtype(dtype) for dtype in state() if dtype), None)

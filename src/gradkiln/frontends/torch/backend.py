@@ -16,6 +16,7 @@ import torch
 
 from gradkiln._errors import ArgumentError, DeviceError, DTypeError, UsageError
 from gradkiln._lru import LruCache
+from gradkiln.frontends.torch import autocast
 from gradkiln.frontends.torch.function import global_modes
 from gradkiln.frontends.torch.graph_program import AliasedResult, GraphProgram, Known
 from gradkiln.frontends.torch.layouts import Layout
@@ -23,7 +24,8 @@ from gradkiln.jit.cache import MAX_PROGRAMS
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device, as_device
 from gradkiln.runtime.saved_values import SavedValues
-from gradkiln.tensors.torch_tensor import require_supported
+from gradkiln.tensors.torch_memory import require_supported
+from gradkiln.tensors.torch_storage import card_of
 
 # Graphs run one after another and keep their activations elsewhere, so all on one device share an arena.
 _arenas: dict[Device, Arena] = defaultdict(Arena)
@@ -32,11 +34,12 @@ _arenas: dict[Device, Arena] = defaultdict(Arena)
 def compile_graph(
     graph: torch.fx.GraphModule, example_inputs: Sequence[Any], *, mode: str | None = None, options: Any = None
 ) -> Callable[..., Any]:
-    """Return a function that runs the graph. `options` may name a `device`."""
+    """Return a function that runs the graph. `options` may name a `device`. The default is that of the inputs."""
     if mode is not None or (options or {}).keys() - {"device"}:
         given = f"mode={mode!r}" if mode else f"options={options!r}"
         raise ArgumentError(f'the backend "gradkiln" has no modes, and only the option "device", but got {given}.')
-    return _CompiledGraph(graph, as_device((options or {}).get("device", "cpu"))).__call__
+    cards = (card_of(x.device) for x in example_inputs if isinstance(x, torch.Tensor))
+    return _CompiledGraph(graph, as_device((options or {}).get("device") or next(filter(None, cards), "cpu"))).__call__
 
 
 @dataclass(eq=False)
@@ -91,6 +94,8 @@ class _CompiledGraph:
             for x in args:
                 if isinstance(x, torch.Tensor):
                     require_supported(x)
+                    if card_of(x.device) not in (None, self._device):
+                        raise DeviceError(f"one of its inputs is on {x.device}, and not on {self._device}.")
             layouts = {n: Layout.of(x) for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
             compile = partial(self._compile, global_modes(), layouts)
             program = compile(list(map(_densified, args)), None)
@@ -107,7 +112,7 @@ class _CompiledGraph:
     ) -> GraphProgram:
         # A backward pass may ask for another program, under other modes than those of the forward pass.
         with (
-            torch.autocast("cpu", modes[1] or None, bool(modes[1])),
+            autocast.set_to(modes[1]),
             torch.set_grad_enabled(differentiated is not None or torch.is_grad_enabled()),
         ):
             arena = _arenas[self._device]
@@ -121,7 +126,7 @@ def _is_number(x: Any) -> bool:
 def _key(x: Any) -> Hashable:
     if not isinstance(x, torch.Tensor):
         return x if isinstance(x, int | float | Known) else id(x)
-    return x.shape, x.layout == torch.strided and not x.is_nested and x.stride(), x.dtype, x.requires_grad
+    return x.shape, x.layout == torch.strided and not x.is_nested and x.stride(), x.dtype, x.device, x.requires_grad
 
 
 def _densified(x: Any) -> Any:

@@ -15,7 +15,7 @@ def _as_strided_scatter(
 ) -> torch.Tensor:
     """Lay a copy of `x` out in new memory as it lies in its own, and write through the strides there."""
     is_expanded = any(step == 0 and length > 1 for length, step in zip(x.shape, x.stride(), strict=True))
-    whole = Layout.dense(x.shape, x.dtype) if is_expanded else Layout.of(x)
+    whole = Layout.dense(x.shape, x.dtype, x.device) if is_expanded else Layout.of(x)
     part = Layout(tuple(size), tuple(stride), whole.offset if storage_offset is None else storage_offset, x.dtype)
     memory = x.new_zeros(max(layout.offset + layout.span for layout in (whole, part)))
     result = memory.as_strided(whole.shape, whole.strides, whole.offset).copy_(x)

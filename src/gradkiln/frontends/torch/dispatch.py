@@ -13,12 +13,12 @@ import torch
 from torch._decomp import decomposition_table
 
 from gradkiln._errors import DTypeError, ShapeError, UsageError
-from gradkiln.frontends.torch import concrete, rules as rules, schemas
+from gradkiln.frontends.torch import autocast, concrete, rules as rules, schemas
 from gradkiln.frontends.torch.concrete import DataDependenceError
 from gradkiln.frontends.torch.definitions import DEFINITIONS
 from gradkiln.frontends.torch.host_operators import lower_to_host, name_of
 from gradkiln.frontends.torch.keys import OwnKeys, last_reseeding, require_repeatable
-from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, result_layouts
+from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, result_device, result_layouts
 from gradkiln.frontends.torch.registry import Rule, rule_for
 from gradkiln.frontends.torch.results import conformed
 from gradkiln.frontends.torch.strided import StrideReads, strided_view
@@ -26,7 +26,7 @@ from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.ops.constants import constant
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor, apply
-from gradkiln.tensors.torch_tensor import array_of, our_dtype, torch_view
+from gradkiln.tensors.torch_memory import array_of, our_dtype, require_supported_device, torch_view
 
 aten = torch.ops.aten
 
@@ -57,7 +57,7 @@ class Dispatcher:
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], TracedTensor):
             return _constant(args[0])  # This is how `torch.tensor` hands over what it has made.
-        _require_dense_on_cpu(kwargs)
+        _require_dense(kwargs)
         if op.overloadpacket in _ADDRESSING and not self._outer:
             self._note_stride_read(op, args, kwargs)
         if op is aten.copy_.default and _is_complex(args):  # Its functional form has no gradient in PyTorch.
@@ -128,7 +128,8 @@ class Dispatcher:
             return args[0]
         operands = [self._tracer.value_of(x) for x in items_of(torch.Tensor, args)]
         if layouts is None:
-            layouts = map_nested(lambda x: TracedValue.dense(x).layout if isinstance(x, Tensor) else x, found)
+            device = result_device(args, kwargs)
+            layouts = map_nested(lambda x: TracedValue.dense(x, device).layout if isinstance(x, Tensor) else x, found)
         return conformed(op, found, layouts, operands)
 
     def _call_rule(self, rule: Rule, args: Any, kwargs: Any, layouts: Any) -> Any:
@@ -149,7 +150,8 @@ class Dispatcher:
             return NotImplemented
         call = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
         try:
-            return self._decomposed(op, call, args, kwargs)
+            with _without_cudnn():
+                return self._decomposed(op, call, args, kwargs)
         except DataDependenceError as error:
             # Some operators read values only to check them or to skip work, and have results of a fixed shape.
             if schemas.written_by(op) or op.is_view or not _has_tensor_results(op, args, kwargs):
@@ -170,7 +172,7 @@ class Dispatcher:
                 return x
             if x.requires_grad and torch.is_grad_enabled() and not gives_number:
                 raise DataDependenceError(problem)
-            return torch_view(concrete.concrete(self._tracer.value_of(x).tensor, problem), x.dtype)
+            return torch_view(concrete.concrete(self._tracer.value_of(x).tensor, problem), x.dtype).to(x.device)
 
         results = op(*map_nested(known, args), **map_nested(known, kwargs))
         return map_nested(lambda x: _constant(x) if isinstance(x, torch.Tensor) else x, results)
@@ -182,7 +184,7 @@ class Dispatcher:
         if op.overloadpacket is aten.as_strided:  # Its meta kernel would refuse to reach outside the operand.
             _, shape, strides, offset = schemas.with_defaults(op, args, kwargs)[0]
             offset = base.layout.offset if offset is None else offset
-            layouts = Layout(tuple(shape), tuple(strides), offset, base.layout.dtype, is_view=True)
+            layouts = base.layout._replace(shape=tuple(shape), strides=tuple(strides), offset=offset, is_view=True)
         else:
             layouts = result_layouts(op, args, kwargs)
         if not all(x.is_view and x.real.dtype == base.layout.real.dtype for x in items_of(Layout, layouts)):
@@ -206,7 +208,7 @@ class Dispatcher:
             return NotImplemented
         count = len(checks)
         try:
-            with torch.autocast("cpu", enabled=False):
+            with autocast.set_to(autocast.OFF):
                 found = self._decomposed(op, function, args, kwargs)
         except (DataDependenceError, NotImplementedError):
             del checks[count:]
@@ -235,16 +237,24 @@ def _is_complex(nested: Any) -> bool:
     return any(type(x) is complex or getattr(x, "dtype", x).is_complex for x in items_of(kinds, nested))
 
 
-def _require_dense_on_cpu(kwargs: dict[str, Any]) -> None:
-    if (device := kwargs.get("device")) is not None and torch.device(device).type != "cpu":
-        raise UsageError(
-            f"the code moves a tensor to the device {device}, but gradkiln traces PyTorch code on the CPU.\n"
-            'Take the device from an input, as in x.device, and pass device="gpu" to run on a GPU.'
-        )
+def _require_dense(kwargs: dict[str, Any]) -> None:
+    if kwargs.get("device") is not None:
+        require_supported_device(torch.device(kwargs["device"]))
     if kwargs.get("layout") not in (None, torch.strided):
         raise DTypeError(
             f"gradkiln has only dense tensors, but the code asks for one of the layout {kwargs['layout']}."
         )
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Make PyTorch's definitions call the operators that they do on the CPU, and not cuDNN's own."""
+    was_enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(was_enabled)
 
 
 @contextmanager
@@ -263,10 +273,8 @@ def _keys_from(source: torch.Generator | None) -> Iterator[None]:
 
 
 def _constant(tensor: torch.Tensor) -> TracedTensor:
-    array = array_of(tensor)
-    return TracedTensor(
-        TracedValue(apply(lambda: constant(array), widen=False), Layout.dense(tensor.shape, tensor.dtype))
-    )
+    array, layout = array_of(tensor), Layout.dense(tensor.shape, tensor.dtype, tensor.device)
+    return TracedTensor(TracedValue(apply(lambda: constant(array), widen=False), layout))
 
 
 def _view_layouts(op: Any, args: Any, kwargs: Any) -> Any:
@@ -277,7 +285,7 @@ def _view_layouts(op: Any, args: Any, kwargs: Any) -> Any:
             raise
     # A meta kernel may give other strides than the CPU's, as for attention. Our views work whatever the strides are.
     shape = result_layouts(aten.reshape.default, args, kwargs).shape
-    return Layout.dense(shape, args[0].dtype)._replace(is_view=True, offset=-1)
+    return Layout.dense(shape, args[0].dtype, args[0].device)._replace(is_view=True, offset=-1)
 
 
 def _has_tensor_results(op: Any, args: Any, kwargs: Any) -> bool:

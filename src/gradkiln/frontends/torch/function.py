@@ -1,6 +1,7 @@
 """Makes a function of PyTorch tensors into one of ours, which `jit` can trace, and converts each call of it."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 
 from gradkiln._dtypes import is_float
 from gradkiln._errors import UsageError
-from gradkiln.frontends.torch import arguments, leaks, stores, trees
+from gradkiln.frontends.torch import arguments, autocast, leaks, stores, trees
 from gradkiln.frontends.torch.tracer import Tracer
 from gradkiln.jit.function import Invocation
 from gradkiln.jit.guards.holders import restore_parts
@@ -20,7 +21,9 @@ from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.context import active, recording
 from gradkiln.tensors.host import as_array
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.torch_tensor import array_of, our_dtype, torch_view
+from gradkiln.tensors.torch_memory import our_dtype
+from gradkiln.tensors.torch_storage import argument_storage, card_of, to_torch
+from gradkiln.tensors.torch_tensor import shared
 
 
 class Outcome(NamedTuple):
@@ -41,7 +44,21 @@ class _RequiresGrad(NamedTuple):
 
 def global_modes() -> tuple[Any, ...]:
     """Return the global modes of PyTorch that decide the types of results."""
-    return torch.get_default_dtype(), torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.get_default_dtype(), autocast.state()
+
+
+class CardWeight:
+    """The roots of a function that calls `model`: its first weight on a card, if any, which decides where it runs.
+
+    The model may be moved at any time, so each iteration looks again.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def __iter__(self) -> Iterator[Tensor]:
+        tensors = itertools.chain(self._model.parameters(), self._model.buffers())
+        return map(shared, itertools.islice((x for x in tensors if card_of(x.device)), 1))
 
 
 class TorchFunction:
@@ -52,6 +69,7 @@ class TorchFunction:
     ) -> None:
         self._function, self._model, self._find_loss = function, model, find_loss
         self._reported: set[str] = set()
+        self.roots = CardWeight(model)
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any], state: Callable[[Any], bool]) -> Any:
         """Return the arguments for `trace`. Tensors that are `state` are used in place, like the model's own."""
@@ -70,7 +88,7 @@ class TorchFunction:
                     "a tensor of the batch was computed from others that require gradients, which would get none.\n"
                     "Compute it inside loss_fn, or pass its detach()."
                 )
-            tensor = _input(array_of(value))
+            tensor = Tensor._from_storage(argument_storage(value))
             inputs.append(value)
             return _RequiresGrad(tensor) if value.requires_grad and not value.is_complex() else tensor
 
@@ -142,17 +160,13 @@ def _ours(tracer: Tracer, tensor: torch.Tensor) -> Tensor:
     return tracer.value_of(tensor).tensor
 
 
-def _real(tensor: Tensor, dtype: torch.dtype | None) -> torch.Tensor:
-    return torch_view(tensor._array(), dtype)
-
-
 def finish(outcome: Outcome) -> Any:
     """Tell PyTorch what a run has changed, and return the function's result."""
     for tensor in outcome.state.value.tensors():
         tensor.publish()
     for place, tree in outcome.kept:
-        place.value.put(trees.decode(tree, _real))
-    return trees.decode(outcome.result, _real)
+        place.value.put(trees.decode(tree, to_torch))
+    return trees.decode(outcome.result, to_torch)
 
 
 class TorchInvocation:

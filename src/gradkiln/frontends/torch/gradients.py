@@ -35,7 +35,7 @@ class Tracing(Protocol):
 
 
 def _like(model: Layout, tensor: Tensor) -> TracedTensor:
-    return TracedTensor(TracedValue(tensor, Layout.dense(model.shape, model.dtype)))
+    return TracedTensor(TracedValue(tensor, Layout.dense(model.shape, model.dtype, model.device)))
 
 
 def _user_code(tracer: Tracing, function: Callable[..., Any], *args: Any, grad: bool, **kwargs: Any) -> Any:

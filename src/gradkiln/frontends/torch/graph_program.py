@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gradkiln._dtypes import Array
 from gradkiln._errors import UsageError
 from gradkiln.compiler.autodiff import gradients
 from gradkiln.frontends.torch.keys import global_keys
@@ -27,7 +26,8 @@ from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage, view_of
 from gradkiln.tensors.context import Trace, recording
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.torch_tensor import our_dtype, torch_view
+from gradkiln.tensors.torch_memory import our_dtype, real_form, torch_view, with_type
+from gradkiln.tensors.torch_storage import CardStorage, card_of, to_torch
 
 _FORWARD, _BACKWARD = 0, 1
 
@@ -59,7 +59,9 @@ class _BoundInput:
 
     def storage(self, tensor: torch.Tensor) -> Storage:
         """Return a storage that does not own the tensor's memory, so that keeping it for the next call is free."""
-        address, node = tensor.data_ptr(), self.node
+        address, node, device = tensor.data_ptr(), self.node, self.layout.device
+        if card_of(device):  # That storage owns the tensor, and so is not kept.
+            return CardStorage(node.shape, node.dtype, node.order, "tensor", device).move_to(real_form(tensor))
         if self._latest is None or self._latest[0] != address:
             memory = np.asarray((ctypes.c_uint8 * node.nbytes).from_address(address)) if node.size else None
             array = (
@@ -71,7 +73,8 @@ class _BoundInput:
         return self._latest[1]
 
     def empty(self) -> torch.Tensor:
-        return torch.empty_strided(self.layout.shape, self.layout.strides, dtype=self.layout.dtype)
+        layout = self.layout
+        return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
 
 
 def _dense(layout: Layout) -> Layout:
@@ -79,7 +82,7 @@ def _dense(layout: Layout) -> Layout:
     return (
         layout._replace(offset=0, is_view=False)
         if layout.order is not None
-        else Layout.dense(layout.shape, layout.dtype)
+        else Layout.dense(layout.shape, layout.dtype, layout.device)
     )
 
 
@@ -201,10 +204,10 @@ class GraphProgram:
         """Return the outputs, and the values that the backward pass needs."""
         with self._arena.call_lock, self._bound((self._slots, args)):
             saved = self._program.new_saved() if self._gradients else None
-            arrays = [storage.array for storage in self._program.run(feeds, _FORWARD, saved=saved)]
+            outputs = self._program.run(feeds, _FORWARD, saved=saved)
         for tensor in self._state.tensors():
             tensor.publish()
-        return list(map(_output, arrays, self._layouts)), saved
+        return list(map(_output, outputs, self._layouts)), saved
 
     def backward(
         self, args: Sequence[Any], upstreams: Sequence[Any], saved: SavedValues | None
@@ -225,10 +228,13 @@ def _order(layout: Layout) -> tuple[int, ...]:
     return order
 
 
-def _output(array: Array, layout: Layout) -> torch.Tensor:
-    if not array.size:  # Code makes an empty tensor in order to resize it, which needs memory of PyTorch's own.
-        return torch.empty(layout.shape, dtype=layout.dtype)
-    return torch_view(array.transpose(Permute(_order(layout)).inverse), layout.dtype)
+def _output(storage: Storage, layout: Layout) -> torch.Tensor:
+    if not storage.nbytes:  # Code makes an empty tensor in order to resize it, which needs memory of PyTorch's own.
+        return torch.empty(layout.shape, dtype=layout.dtype, device=layout.device)
+    inverse = Permute(_order(layout)).inverse
+    if not card_of(layout.device):
+        return torch_view(storage.array.transpose(inverse), layout.dtype)
+    return with_type(to_torch(Tensor._from_storage(storage), None, layout.device).permute(inverse).data, layout.dtype)
 
 
 def _conforming(tensor: torch.Tensor, slot: _BoundInput) -> torch.Tensor:

@@ -11,6 +11,7 @@ import torch
 from gradkiln._dtypes import Array, DType, arithmetic_type, float32, float64, int32, int64, is_float
 from gradkiln._errors import UsageError
 from gradkiln.autograd import Function
+from gradkiln.frontends.torch import autocast
 from gradkiln.frontends.torch.layouts import ResultSpec
 from gradkiln.graph.node import Node
 from gradkiln.ops.bits import reinterpret
@@ -20,7 +21,7 @@ from gradkiln.ops.indexing import out_of_range
 from gradkiln.ops.views import reshape, take_range
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.torch_tensor import array_of, torch_view
+from gradkiln.tensors.torch_memory import array_of, torch_view
 
 # A pure function of PyTorch tensors. Complex ones come and go as pairs of real numbers.
 HostFunction: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
@@ -85,7 +86,7 @@ def _gradients(
 
 
 def _run(name: str, function: HostFunction, results: Sequence[ResultSpec], dtype: DType, arrays: list[Array]) -> Array:
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.no_grad():
+    with torch.inference_mode(False), autocast.set_to(autocast.OFF), torch.no_grad():
         # The copies are row-major and writable, and the operator is free to keep them.
         found = [array_of(x.to_dense()) for x in function([torch_view(np.array(x, order="C")) for x in arrays])]
     if [x.shape for x in found] != [result.shape for result in results]:

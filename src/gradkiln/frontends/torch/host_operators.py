@@ -1,6 +1,7 @@
 """Makes a host call of any operator, ATen's or a library's, from its schema."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from gradkiln.frontends.torch import schemas
 from gradkiln.frontends.torch.host_calls import run_on_host
-from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, result_layouts
+from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, result_device, result_layouts
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import apply
@@ -44,12 +45,14 @@ def _host_layouts(op: Any, args: Any, kwargs: Any) -> Any:
     except (RuntimeError, NotImplementedError) as error:
         if not any(words in str(error) for words in _NO_SHAPE_RULE):
             raise
-        args, kwargs = map_nested(
-            lambda x: torch.zeros(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x, (args, kwargs)
-        )
-        with torch.random.fork_rng(devices=[]):
+        args, kwargs = map_nested(_zeros_like, (args, kwargs))
+        with _seeded(result_device(args, kwargs), 0):
             layouts = map_nested(lambda x: Layout.of(x) if isinstance(x, torch.Tensor) else x, op(*args, **kwargs))
     return map_nested(lambda x: x._replace(is_view=False) if isinstance(x, Layout) else x, layouts)
+
+
+def _zeros_like(x: Any) -> Any:
+    return torch.zeros(x.shape, dtype=x.dtype, device=x.device) if isinstance(x, torch.Tensor) else x
 
 
 def _call_in_torch(op: Any, template: Any, is_seeded: bool, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -60,12 +63,20 @@ def _call_in_torch(op: Any, template: Any, is_seeded: bool, tensors: list[torch.
         if not isinstance(x, Layout):
             return None if isinstance(x, torch.Generator) else x
         tensor = torch.view_as_complex(next(remaining)) if x.dtype.is_complex else next(remaining)
-        return tensor.clone() if schemas.written_by(op) else tensor
+        return tensor.to(x.device, copy=bool(schemas.written_by(op)))
 
     args, kwargs = map_nested(filled, template)
-    with torch.random.fork_rng(devices=[], enabled=is_seeded):
-        if is_seeded:
-            torch.default_generator.manual_seed(int(tensors[-1]))
+    with _seeded(result_device(args, kwargs), int(tensors[-1])) if is_seeded else nullcontext():
         returned = op(*args, **kwargs)
     results = items_of(torch.Tensor, (returned, schemas.written_arguments(op, args, kwargs)))
-    return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results]
+    return [(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).cpu() for x in results]
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the generators of the CPU and of `device` inside the block, and put them back afterwards."""
+    cards = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=cards):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[n] for n in cards)):
+            generator.manual_seed(seed)
+        yield

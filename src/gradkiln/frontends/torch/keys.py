@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 
 def draw_seed(source: torch.Generator | None = None) -> int:
-    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source))
+    device = "cpu" if source is None else source.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=source))
 
 
 class GlobalKeys(Generator):

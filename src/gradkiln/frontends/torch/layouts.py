@@ -13,7 +13,7 @@ from gradkiln._dtypes import DType, Shape
 from gradkiln._lru import LruCache
 from gradkiln.frontends.torch.schemas import takes_keyword
 from gradkiln.loops.index import dense_strides
-from gradkiln.tensors.torch_tensor import our_dtype
+from gradkiln.tensors.torch_memory import CPU, our_dtype, require_supported_device
 
 _META = torch.device("meta")
 # Meta kernels are mostly Python, and a model repeats a few hundred distinct calls in its layers.
@@ -28,14 +28,17 @@ class Layout(NamedTuple):
     offset: int
     dtype: torch.dtype
     is_view: bool = False
+    device: torch.device = CPU
 
     @staticmethod
     def of(tensor: torch.Tensor, is_view: bool = False) -> "Layout":
-        return Layout(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype, is_view)
+        shape, offset = tuple(tensor.shape), tensor.storage_offset()
+        return Layout(shape, tensor.stride(), offset, tensor.dtype, is_view, tensor.device)
 
     @staticmethod
-    def dense(shape: Sequence[int], dtype: torch.dtype) -> "Layout":
-        return Layout(tuple(shape), tuple(dense_strides([max(size, 1) for size in shape], None)), 0, dtype)
+    def dense(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":
+        strides = tuple(dense_strides([max(size, 1) for size in shape], None))
+        return Layout(tuple(shape), strides, 0, dtype, device=device)
 
     @property
     def real(self) -> "Layout":
@@ -43,7 +46,7 @@ class Layout(NamedTuple):
         if not self.dtype.is_complex:
             return self
         strides = (*(2 * stride for stride in self.strides), 1)
-        return Layout((*self.shape, 2), strides, 2 * self.offset, self.dtype.to_real(), self.is_view)
+        return Layout((*self.shape, 2), strides, 2 * self.offset, self.dtype.to_real(), self.is_view, self.device)
 
     @property
     def span(self) -> int:
@@ -103,8 +106,21 @@ def _on_meta(value: Any) -> Any:
     return _META if isinstance(value, torch.device) else None if isinstance(value, torch.Generator) else value
 
 
+def result_device(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device:
+    """Return the device that a call names, or else that of its first operand that is not on the CPU."""
+    found = items_of((torch.device, torch.Tensor), (args, kwargs))
+    if named := [x for x in found if isinstance(x, torch.device)]:
+        require_supported_device(device := named[0])
+        if device.type == "cpu":
+            return CPU
+        return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+    return next((x.device for x in found if x.device != CPU), CPU)
+
+
 def result_layouts(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Return the operator's results, with a `Layout` for each tensor. Bad arguments raise PyTorch's own error."""
+
+    device = result_device(args, kwargs)
 
     def infer() -> tuple[Any]:
         positional, named = map_nested(_on_meta, (list(args), dict(kwargs)))
@@ -116,8 +132,11 @@ def result_layouts(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> A
             if not isinstance(result, torch.Tensor):
                 return result
             shares = result.untyped_storage() is first and not (result.is_conj() or result.is_neg())
-            return Layout.of(result, is_view=shares and op.is_view)
+            # On the meta device, a move to another device looks like a view.
+            is_view = shares and op.is_view and args[0].device == device
+            return Layout.of(result, is_view)._replace(device=device)
 
         return (map_nested(describe, op(*positional, **named)),)
 
-    return _known.get_or_make((op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype()), infer)[0]
+    key = op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype(), device
+    return _known.get_or_make(key, infer)[0]

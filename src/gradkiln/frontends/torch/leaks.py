@@ -16,7 +16,7 @@ from gradkiln.jit.guards.memos import MEMOIZED
 from gradkiln.jit.guards.namespaces import is_builtin, is_ours
 from gradkiln.jit.guards.objects import ObjectTable
 from gradkiln.tensors.context import Trace
-from gradkiln.tensors.torch_tensor import torch_view
+from gradkiln.tensors.torch_memory import torch_view
 
 _NOT_SEARCHED = (type, ModuleType, FrameType, TracebackType, GeneratorType)
 
@@ -73,7 +73,7 @@ def give_values(trace: Trace, tensors: list[TracedTensor], label: str) -> bool:
         return False
     for tensor, array in zip(tensors, arrays, strict=True):
         try:
-            torch.utils.swap_tensors(tensor, torch_view(array.copy(), tensor.dtype))
+            torch.utils.swap_tensors(tensor, torch_view(array.copy(), tensor.dtype).to(tensor.device))
         except RuntimeError:  # Native code or a weak reference refers to the tensor.
             return False
     # The next call finds the real tensors, and a program that reads them must follow their changes.

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from gradkiln.frontends.torch import autocast
+
 _functorch, _autograd = torch._C._functorch, torch._C._autograd
 
 
@@ -22,9 +24,7 @@ def modes_for_tracing(*, grad: bool) -> Iterator[None]:
         stack.enter_context(torch.jit.optimized_execution(False))  # TorchScript must not fuse operators.
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Autocast's cache of converted weights would keep traced tensors.
-        dtype, is_on = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-        stack.enter_context(torch.autocast("cpu", dtype, is_on, cache_enabled=False))
+        stack.enter_context(autocast.set_to(autocast.state()))
         stack.callback(_leave_autocast_blocks, _autocast_depth())
         stack.callback(_functorch.pop_dynamic_layer_stack_and_undo_to_depth, _functorch.get_dynamic_layer_stack_depth())
         if _autograd._saved_tensors_hooks_is_enabled():

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from gradkiln.frontends.torch.function import CardWeight
 from gradkiln.nn.module import Module
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.torch_tensor import shared
@@ -13,6 +14,7 @@ from gradkiln.tensors.torch_tensor import shared
 class TorchModule(Module):
     def __init__(self, source: torch.nn.Module) -> None:
         self.source = source
+        self._on_card = next(iter(CardWeight(source)), None)  # This gives MPI ranks their default device.
 
     @property
     def training(self) -> bool:  # type: ignore[override]

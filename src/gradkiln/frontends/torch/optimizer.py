@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.context import Trace
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.torch_tensor import TorchTensor, array_of, torch_dtype, torch_view, trainable, with_layout_of
+from gradkiln.tensors.torch_memory import CPU, torch_dtype
+from gradkiln.tensors.torch_storage import rebind, to_torch, zeros_on
+from gradkiln.tensors.torch_tensor import TorchTensor, trainable, with_layout_of
 
 # A subclass may do anything in its `step`, so only these exact classes are compiled.
 _RULES: dict[type, type[Optimizer]] = {
@@ -37,8 +40,9 @@ class _Slot:
 
     def __init__(self, parameter: TorchTensor, name: str, count_type: DType) -> None:
         self._parameter, self._name, self.weight = parameter, name, parameter._storage
-        self.storage = Storage((), count_type, role="optimizer") if name == "step" else self.weight.like("optimizer")
-        self.storage.exposed = True
+        # PyTorch keeps some counts on the CPU, but takes them on the card too, where a step need not wait for them.
+        form = ((), count_type, None) if name == "step" else (self.weight.shape, self.weight.dtype, self.weight.order)
+        self.storage = zeros_on(parameter._source.device, *form, "optimizer")
         self.source: Any = None
         self._address = self._version = 0
 
@@ -48,14 +52,13 @@ class _Slot:
         storage = self.storage
         has_switched = (found is None) != (self.source is None)
         if found is None and has_switched:
-            storage.rebind(storage.like("optimizer").memory)
+            rebind(storage, None)
         elif found is not None and (found is not self.source or found.data_ptr() != self._address):
             assert state is not None
-            like = (
-                torch.empty((), dtype=torch_dtype(storage.dtype)) if self._name == "step" else self._parameter._source
-            )
+            weight = self._parameter._source
+            like = weight.new_empty((), dtype=torch_dtype(storage.dtype)) if self._name == "step" else weight
             found = state[self._name] = with_layout_of(like, torch.as_tensor(found))
-            storage.rebind(array_of(found))
+            rebind(storage, found)
             self._address = found.data_ptr()
         self.source, self._version = found, storage.version
         return has_switched
@@ -63,7 +66,8 @@ class _Slot:
     def publish(self, states: dict[Any, dict[str, Any]]) -> None:
         if self.source is None and self.storage.version != self._version:
             source = self._parameter._source
-            self.source = torch_view(self.storage.array, None if self._name == "step" else source.dtype)
+            dtype = None if self._name == "step" else source.dtype
+            self.source = to_torch(Tensor._from_storage(self.storage), dtype, source.device)
             states[source][self._name], self._address = self.source, self.source.data_ptr()
 
 
@@ -159,9 +163,10 @@ class TorchOptimizer(Optimizer):
         if self.is_compiled:
             return super()._trace_update(trace, gradients, layers)
         for parameter, gradient in gradients.items():
-            new, old = parameter._storage.like("gradient"), self._gradients.get(parameter)
-            if old is None or (old.shape, old.dtype, old.order) != (new.shape, new.dtype, new.order):
-                self._gradients[parameter], new.exposed = new, True
+            weight, old = parameter._storage, self._gradients.get(parameter)
+            if old is None or _form(old) != _form(weight):
+                device = parameter._source.device if isinstance(parameter, TorchTensor) else CPU
+                self._gradients[parameter] = zeros_on(device, weight.shape, weight.dtype, weight.order, "gradient")
             trace.write(self._gradients[parameter], gradient._as_node(trace))
 
     def step_in_torch(self, compute: Callable[[], Any], loss_of: Callable[[Any], Any]) -> Any:
@@ -205,13 +210,16 @@ class TorchOptimizer(Optimizer):
         while self._handed_over:
             parameter, memory = self._handed_over.popitem()
             if memory() is not None:
-                self._gradients[parameter].rebind(self._gradients[parameter].like("gradient").memory)
+                rebind(self._gradients[parameter], None)
 
     @property
     def needs_closure(self) -> bool:
         """Whether the optimizer evaluates the loss itself, as L-BFGS does."""
         closure = inspect.signature(self.source.step).parameters.get("closure")
         return closure is not None and closure.default is closure.empty
+
+
+_form = attrgetter("shape", "dtype", "order", "gpu")
 
 
 def _all(source: torch.optim.Optimizer) -> list[torch.Tensor]:

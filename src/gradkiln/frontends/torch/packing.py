@@ -20,7 +20,7 @@ from gradkiln.nn import functional as F
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.functions import require, where
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.torch_tensor import torch_dtype
+from gradkiln.tensors.torch_memory import CPU, torch_dtype
 
 _NO_SHAPE = (
     "the shapes in a packed sequence depend on its lengths, which are not known until the step runs.\n"
@@ -36,10 +36,8 @@ def _refuse(*arguments: Any) -> NoReturn:
 class _Unshaped:
     """A part of a packed sequence. `padded` is (steps, batch, ...)."""
 
-    device = torch.device("cpu")
-
-    def __init__(self, tracer: Tracing, padded: Tensor, lengths: Tensor) -> None:
-        self._tracer, self._padded, self._lengths = tracer, padded, lengths
+    def __init__(self, tracer: Tracing, padded: Tensor, lengths: Tensor, device: torch.device = CPU) -> None:
+        self._tracer, self._padded, self._lengths, self.device = tracer, padded, lengths, device
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,14 +76,14 @@ class _Data(_Unshaped):
         with tracer.suspended():
             ours = map_nested(lambda x: tracer.value_of(x).tensor if isinstance(x, torch.Tensor) else x, operands)
             y, *finals = run_layers(kind, self._padded, self._lengths, *ours)
-            return _Data(tracer, y, self._lengths), *map(_traced, finals)
+            return _Data(tracer, y, self._lengths, self.device), *(_traced(x, self.device) for x in finals)
 
     def _pad(self, batch_first: bool, value: float, total_length: Any) -> tuple[torch.Tensor, torch.Tensor]:
         steps, x = int(total_length), self._padded
         with self._tracer.suspended():
             x = x if steps == len(x) else F.pad(x, [0, 0] * (x.ndim - 1) + [0, steps - len(x)])
             y = where(_present(x, self._lengths), x, x.new_full((), value))
-            padded, lengths = _traced(y), _traced(self._lengths)
+            padded, lengths = _traced(y, self.device), _traced(self._lengths, CPU)
         return padded.transpose(0, 1) if batch_first else padded, lengths
 
 
@@ -119,8 +117,8 @@ def _present(padded: Tensor, lengths: Tensor) -> Tensor:
     return (arange(len(padded)).unsqueeze(1) < lengths).view(*padded.shape[:2], *[1] * (padded.ndim - 2))
 
 
-def _traced(tensor: Tensor) -> TracedTensor:
-    return TracedTensor(TracedValue.dense(tensor.clone()))
+def _traced(tensor: Tensor, device: torch.device) -> TracedTensor:
+    return TracedTensor(TracedValue.dense(tensor.clone(), device))
 
 
 def pack(tracer: Tracing, input: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
@@ -137,5 +135,5 @@ def pack(tracer: Tracing, input: torch.Tensor, lengths: torch.Tensor, batch_firs
             is_valid = (counts[0] <= len(x)) & (counts[:-1] >= counts[1:]).all() & (counts[-1] > 0)
             require(is_valid, BAD_LENGTHS.format(len(x)))
             x = where(_present(x, counts), x, x.new_zeros(()))  # Packing never reads the padding, which may be NaN.
-            return _Data(tracer, x, counts), _BatchSizes(tracer, x, counts)
+            return _Data(tracer, x, counts, input.device), _BatchSizes(tracer, x, counts)
     return torch._pack_padded_sequence(input, lengths, batch_first)

@@ -19,7 +19,7 @@ from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.context import active
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.torch_tensor import torch_view
+from gradkiln.tensors.torch_memory import torch_view
 
 
 class RowCounts:
@@ -65,7 +65,7 @@ class RowCounts:
             # A backward pass in PyTorch may have added rows that were not counted.
             is_used = table.grad.reshape(len(table), -1).any(1)
             if (counts := self._of_table.get(table)) is not None and counts._grad is not None:
-                is_used |= torch_view(counts._grad._array())[:, 0] > 0
+                is_used |= torch_view(counts._grad._array())[:, 0].to(table.device) > 0
                 counts._grad = None
             rows = is_used.nonzero()[:, 0]
             table.grad = torch.sparse_coo_tensor(rows[None], table.grad[rows], table.shape, check_invariants=False)

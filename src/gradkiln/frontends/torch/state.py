@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradkiln._errors import UsageError
+from gradkiln._errors import DeviceError, UsageError
 from gradkiln.frontends.torch.layouts import Layout
 from gradkiln.frontends.torch.strided import strided_view
 from gradkiln.frontends.torch.traced_tensor import TracedValue
-from gradkiln.tensors.torch_tensor import TorchTensor, array_of, shared
+from gradkiln.runtime.device import Device
+from gradkiln.tensors.torch_memory import footprint
+from gradkiln.tensors.torch_tensor import TorchTensor, shared
 
 _FORM = attrgetter("shape", "dtype", "requires_grad")
 _OUR_VIEW = attrgetter("_storage", "_address", "_requires_grad")
@@ -59,7 +61,8 @@ class _Unchanged:
 class TorchState:
     """The tensors that one program uses in place: parameters, buffers, and any other that its code refers to."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device | None) -> None:
+        self._device = device
         self._entries: dict[int, _Entry] = {}
         self._checked_addresses: list[int] = []
         # The fast check, and the entries that it leaves out. It is None until the whole check has passed.
@@ -74,6 +77,11 @@ class TorchState:
         if torch.nn.parameter.is_lazy(source):
             raise UsageError("a lazy module has no weights yet. Call the model once in PyTorch, which creates them.")
         tensor = shared(source)
+        if tensor._gpu and tensor._gpu != self._device:
+            raise DeviceError(
+                f"a tensor of the model is on {tensor._gpu}, but the program is to run on {self._device}.\n"
+                "Leave out device=, and keep the whole model on one card. For any other device, keep it on the CPU."
+            )
         if id(source) not in self._entries:
             self._entries[id(source)] = _Entry(tensor, _assumptions(tensor))
             self._unchanged = None
@@ -89,7 +97,7 @@ class TorchState:
             raise UsageError("the model holds a lazily conjugated tensor. Replace it with its resolve_conj().")
         if layout.order is not None:
             return TracedValue(tensor, layout)
-        memory = TracedValue(tensor, Layout(tensor.shape, (1,), layout.real.offset, layout.real.dtype))
+        memory = TracedValue(tensor, layout.real._replace(shape=tensor.shape, strides=(1,)))
         return TracedValue(strided_view(memory, layout), layout, memory)
 
     def tensors(self) -> list[TorchTensor]:
@@ -125,7 +133,7 @@ class TorchState:
             start = entry.tensor._address
             reaching = [x for x in reaching if x.tensor._address + x.tensor._storage.nbytes > start]
             for other in reaching:
-                arrays = array_of(entry.tensor._source), array_of(other.tensor._source)
+                arrays = footprint(entry.tensor._source), footprint(other.tensor._source)
                 if (entry.is_changed or other.is_changed) and np.shares_memory(*arrays):
                     raise UsageError(
                         f"a tensor of shape {tuple(entry.tensor._source.shape)} shares its memory with another, and "

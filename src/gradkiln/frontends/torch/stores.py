@@ -26,7 +26,8 @@ from gradkiln.jit.guards.namespaces import instance_dict
 from gradkiln.jit.guards.objects import ObjectTable
 from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.context import Trace
-from gradkiln.tensors.torch_tensor import array_of, dense_array, form_of, storage_over
+from gradkiln.tensors.torch_storage import rebind, storage_over
+from gradkiln.tensors.torch_tensor import form_of
 
 # The effect of these methods depends on what a container holds, although they return nothing of it.
 _REARRANGING_METHODS = frozenset(["appendleft", "clear", "insert"])
@@ -282,5 +283,5 @@ def _follow(
         if storage is not None:
             if form_of(tensor) != tensor_form or tensor.requires_grad:
                 return False
-            storage.rebind(dense_array(array_of(tensor)))
+            rebind(storage, tensor)
     return True

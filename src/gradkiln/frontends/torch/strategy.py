@@ -1,6 +1,6 @@
 """The device strategy for PyTorch code, which wraps another and converts what goes in and out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Any
 
@@ -18,9 +18,9 @@ class TorchStrategy(DeviceStrategy):
     def __reduce__(self) -> tuple[Any, ...]:
         return TorchStrategy, (copy(self._inner),)
 
-    def compile(self, fn: Callable[..., Any], name: str, roots: Sequence[Any], strict_policy: bool) -> CompiledFunction:
+    def compile(self, fn: Callable[..., Any], name: str, roots: Iterable[Any], strict_policy: bool) -> CompiledFunction:
         function = TorchFunction(fn, getattr(fn, "__self__", fn))
-        return CompiledTorchFunction(function, self._inner.compile(function.trace, name, (), strict_policy))
+        return CompiledTorchFunction(function, self._inner.compile(function.trace, name, function.roots, strict_policy))
 
 
 class CompiledTorchFunction:

@@ -10,9 +10,8 @@ import torch
 from gradkiln._errors import UsageError
 from gradkiln.frontends.torch.layouts import Layout
 from gradkiln.tensors.tensor import Tensor
-from gradkiln.tensors.torch_tensor import torch_dtype
+from gradkiln.tensors.torch_memory import torch_dtype
 
-_CPU = torch.device("cpu")
 _plain_requires_grad = torch.Tensor.requires_grad
 
 
@@ -32,8 +31,8 @@ class TracedValue:
         return value
 
     @staticmethod
-    def dense(tensor: Tensor) -> TracedValue:
-        return TracedValue(tensor, Layout.dense(tensor.shape, torch_dtype(tensor.dtype)))
+    def dense(tensor: Tensor, device: torch.device) -> TracedValue:
+        return TracedValue(tensor, Layout.dense(tensor.shape, torch_dtype(tensor.dtype), device))
 
 
 class _History:
@@ -58,9 +57,9 @@ class TracedTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, value: TracedValue) -> Any:
-        shape, strides, offset, dtype, _ = value.layout
+        shape, strides, offset, dtype, _, device = value.layout
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=_CPU, requires_grad=value.tensor.requires_grad
+            cls, shape, strides, offset, dtype=dtype, device=device, requires_grad=value.tensor.requires_grad
         )
         tensor._value = value
         return tensor

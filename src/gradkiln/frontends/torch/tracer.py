@@ -18,13 +18,14 @@ from gradkiln._system import ForkSafeLock
 from gradkiln.frontends.torch import autocast, causal_hint, concrete, function_calls, gradients, packing
 from gradkiln.frontends.torch.dispatch import Dispatcher
 from gradkiln.frontends.torch.keys import global_keys
-from gradkiln.frontends.torch.layouts import items_of
+from gradkiln.frontends.torch.layouts import items_of, result_device
 from gradkiln.frontends.torch.modes import modes_for_tracing, script_guard
 from gradkiln.frontends.torch.state import TorchState
 from gradkiln.frontends.torch.strided import strided_view
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.tensors.context import Trace, gradient_mode, recording
-from gradkiln.tensors.torch_tensor import TorchTensor, torch_view
+from gradkiln.tensors.torch_memory import torch_view
+from gradkiln.tensors.torch_tensor import TorchTensor
 
 _Keys, _functorch = torch._C.DispatchKey, torch._C._functorch
 # Below autograd, composite operators such as `linear` and `scaled_dot_product_attention` arrive whole.
@@ -39,7 +40,7 @@ class Tracer:
     """Traces PyTorch code into `trace`. `layers` names modules by id, and `reported` has the host calls warned of."""
 
     def __init__(self, trace: Trace, layers: Mapping[int, str], reported: set[str]) -> None:
-        self.trace, self.state = trace, TorchState()
+        self.trace, self.state = trace, TorchState(trace.device)
         # Whether a backward pass that is being recorded will itself be differentiated.
         self.creates_graph = False
         self._layers, self._reported, self._dispatcher = layers, reported, Dispatcher(self)
@@ -98,7 +99,8 @@ class Tracer:
         with self.suspended():
             if op.namespace == "profiler":  # These only label a stretch of time, and take no tensor.
                 return op(*args, **kwargs)
-            result = self._dispatcher(op, args, kwargs)
+            with autocast.inside(op, result_device(args, kwargs)):
+                result = self._dispatcher(op, args, kwargs)
             if op.is_view:
                 views = (x for x in items_of(TracedTensor, result) if isinstance(x._value.root.tensor, TorchTensor))
                 self._views_of_state += map(weakref.ref, views)
@@ -158,8 +160,7 @@ class _DispatchMode(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(op, torch._ops.HigherOrderOperator):
             _refuse(f"The higher-order operator {op.name()}", _CONTROL_FLOW)
-        with autocast.inside(op):
-            return self._tracer.dispatch(op, args, kwargs or {})
+        return self._tracer.dispatch(op, args, kwargs or {})
 
 
 class _FunctionMode(TorchFunctionMode):

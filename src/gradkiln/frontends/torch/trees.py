@@ -19,6 +19,7 @@ from gradkiln.jit import pytree
 from gradkiln.jit.pytree import Static
 from gradkiln.jit.signatures import ByIdentity
 from gradkiln.tensors.host import is_array
+from gradkiln.tensors.torch_memory import CPU
 
 _BY_VALUE = (float, complex, torch.device, torch.dtype, slice)
 _NEVER_COPIED = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, enum.Enum, torch.nn.Module)
@@ -31,11 +32,12 @@ class Rebuilt(NamedTuple):
     parts: Any
 
 
-class Complex(NamedTuple):
-    """A complex tensor, as its real form."""
+class Annotated(NamedTuple):
+    """A tensor that is complex or on a GPU, as its real form. `dtype` is None unless it is complex."""
 
     real: Any
     dtype: Static
+    device: Static
 
 
 def static(value: Any) -> Static:
@@ -61,8 +63,9 @@ def encode(value: Any, convert: Callable[[Any], Any], may_copy: Callable[[Any], 
             return value
         if is_array(value):
             arrays += 1
-            is_complex = isinstance(value, torch.Tensor) and value.is_complex()
-            return Complex(convert(value), static(value.dtype)) if is_complex else convert(value)
+            if not isinstance(value, torch.Tensor) or (value.is_cpu and not value.is_complex()):
+                return convert(value)
+            return Annotated(convert(value), static(value.dtype if value.is_complex() else None), static(value.device))
         if isinstance(value, list | dict) and not may_copy(value):
             return static(value)
         if _is_sequence(value):
@@ -101,19 +104,20 @@ def is_batch(value: Any) -> bool:
     return isinstance(value, Mapping | tuple | list) or dataclasses.is_dataclass(value)
 
 
-def decode(tree: Any, convert: Callable[[Any, torch.dtype | None], Any]) -> Any:
-    """Return the value of a tree. `convert` replaces each array, and is told its type if that is complex."""
+def decode(tree: Any, convert: Callable[[Any, torch.dtype | None, torch.device], Any]) -> Any:
+    """Return the value of a tree. `convert` replaces each array, and is told its complex type and its device."""
     if isinstance(tree, Static):
         return tree.value
     if isinstance(tree, Rebuilt):
         return tree.make.value(*decode(tree.parts, convert))
-    if isinstance(tree, Complex):
-        return tree.real.value if isinstance(tree.real, Static) else convert(tree.real, tree.dtype.value)
+    if isinstance(tree, Annotated):
+        real, dtype, device = tree
+        return real.value if isinstance(real, Static) else convert(real, dtype.value, device.value)
     if isinstance(tree, tuple | list):
         return same_kind(tree, [decode(item, convert) for item in tree])
     if isinstance(tree, dict):
         return type(tree)((key, decode(item, convert)) for key, item in tree.items())
-    return convert(tree, None) if is_array(tree) else tree
+    return convert(tree, None, CPU) if is_array(tree) else tree
 
 
 def statics_in(tree: Any) -> list[Any]:

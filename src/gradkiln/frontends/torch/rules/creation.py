@@ -12,7 +12,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import iota
 from gradkiln.tensors import creation
 from gradkiln.tensors.tensor import Tensor, apply
-from gradkiln.tensors.torch_tensor import our_dtype
+from gradkiln.tensors.torch_memory import our_dtype
 
 
 def _filled(value: Any, result: ResultSpec) -> Tensor:
