@@ -132,9 +132,9 @@ class Builder:
         self.kernel.threads, self.kernel.thread = count, Atom("variable", 0, count - 1)
         return Index.of(self.kernel.thread)
 
-    def barrier(self, *, all_memory: bool = False) -> None:
+    def barrier(self, *, all_memory: bool = False, pins_loads: bool = False) -> None:
         """Emit a barrier, which every thread of the task must reach."""
-        self._block.append(ir.Barrier(all_memory))
+        self._block.append(ir.Barrier(all_memory, pins_loads))
 
     def serial(self, start: IndexLike, stop: IndexLike, *, unroll: int = 0) -> Iterator[Index]:
         """Emit a loop whose iterations run in order."""

@@ -94,6 +94,8 @@ class Barrier:
     """Makes each thread of a task wait for the others. It fences local memory, or all memory if `all_memory`."""
 
     all_memory: bool
+    # Whether earlier loads must start before the barrier. Compilers otherwise delay them, to save registers.
+    pins_loads: bool
 
 
 Statement: TypeAlias = Load | Store | Prefetch | Read | Assign | For | If | Outlined | Barrier

@@ -70,6 +70,7 @@ class _CRenderer:
         self._tables: dict[str, list[int]] = {}
         self._table_starts: dict[tuple[str, tuple[int, ...]], int] = {}
         self._written: set[ir.Buffer] = set()
+        self._pins_loads = False
         self._registers: dict[ir.Register, list[str]] = {}
         # This names the values that dominate the current point. Leaving a block removes those that it added.
         self._known: dict[Hashable, str] = {kernel.task: "task", kernel.thread: "thread"}
@@ -80,10 +81,12 @@ class _CRenderer:
         opening += [f"TABLE {kind} table_{kind}[] = {{{', '.join(map(str, x))}}};" for kind, x in self._tables.items()]
         # Compilers move accesses through a restrict pointer across barriers, as if no other thread wrote there.
         shared = self._written if any(line.endswith(_WAIT_FOR_ALL) for line in self._lines) else set()
+        # They also delay the loads from any array that they can prove unchanged, which defeats prefetching.
+        ordered = self._kernel.arguments if self._pins_loads else shared
         for buffer in self._kernel.arguments:
             name, element = self._buffers[buffer], self._type(in_memory(buffer.dtype))
             pointer = f"GLOBAL {'' if buffer in self._written else 'const '}{element}*"
-            parameters.append(f"{pointer} {'' if buffer in shared else 'restrict '}{name}")
+            parameters.append(f"{pointer} {'' if buffer in ordered else 'restrict '}{name}")
             if self._dialect.passes_offsets:
                 parameters.append(f"u64 {name}_offset")
                 opening.append(f"{name} += {name}_offset / {buffer.dtype.itemsize};")
@@ -230,6 +233,7 @@ class _CRenderer:
                 case ir.If():
                     self._if(s)
                 case ir.Barrier():
+                    self._pins_loads |= s.pins_loads
                     self._line(_WAIT_FOR_ALL if s.all_memory else _WAIT_FOR_LOCAL)
                 case _:
                     raise AssertionError(f"a GPU has no {type(s).__name__}")

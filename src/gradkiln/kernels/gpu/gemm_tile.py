@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gradkiln._dtypes import DType
 from gradkiln.kernels.gpu.device_limits import MAX_LANES, WARP
-from gradkiln.kernels.gpu.gemm_tiling import GemmTiling, padded
+from gradkiln.kernels.gpu.gemm_tiling import GemmTiling
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
@@ -32,8 +32,8 @@ class _LocalTile:
 
     def __init__(self, tile: GemmTile, operand: GemmOperand, block: Index, length: int) -> None:
         self._k, self._operand, self._first = tile.k, operand, block * length
-        self._shape = (2, tile.tiling.bk, padded(length))
-        self.buffer = tile.k.local(tile.dtype, 2 * tile.tiling.bk * padded(length))
+        self._bk, self._length, self._group_stride = tile.tiling.bk, length, tile.tiling.group_stride(length)
+        self._buffer = tile.k.local(tile.dtype, 2 * self._bk // MAX_LANES * self._group_stride)
         bk, lanes, threads = tile.tiling.bk, operand.lanes, tile.tiling.threads
         self._count = bk * length // lanes
         self._items = [tile.thread + round_ * threads for round_ in range(ceil_div(self._count, threads))]
@@ -58,7 +58,7 @@ class _LocalTile:
         line_lanes, k_lanes = (1, operand.lanes) if operand.k_contiguous else (operand.lanes, 1)
         for item in self._items:
             line, k_index = self._place(item)
-            k_index += k_block * self._shape[1]
+            k_index += k_block * self._bk
             lines = ((self._first + line) // line_lanes).at_most(operand.lines // line_lanes - 1) * line_lanes
             safe = (k_index // k_lanes).at_most(K.high // k_lanes - 1) * k_lanes
             value = splat(operand.read(lines + lane(line_lanes), safe + lane(k_lanes)), operand.lanes)
@@ -70,11 +70,15 @@ class _LocalTile:
         for item, value in zip(self._items, values, strict=True):
             (line, k_index), lanes = self._place(item), lane(value.lanes)
             with self._k.when(within(item, self._count)):
-                at = (stage, k_index + lanes, line) if self._operand.k_contiguous else (stage, k_index, line + lanes)
-                self._k.store(self.buffer, ravel(at, self._shape), value)
+                at = (k_index + lanes, line) if self._operand.k_contiguous else (k_index, line + lanes)
+                self._k.store(self._buffer, self._offset(stage, *at), value)
 
     def load(self, stage: Index, k_index: Index, lines: Index) -> Value:
-        return self._k.load(self.buffer, ravel((stage, k_index, lines), self._shape))
+        return self._k.load(self._buffer, self._offset(stage, k_index, lines))
+
+    def _offset(self, stage: Index, k_index: Index, line: Index) -> Index:
+        group = stage * (self._bk // MAX_LANES) + k_index // MAX_LANES
+        return group * self._group_stride + k_index % MAX_LANES * self._length + line
 
 
 class GemmTile:
@@ -83,7 +87,12 @@ class GemmTile:
     def __init__(self, k: Builder, tiling: GemmTiling, dtype: DType, gates: int = 1) -> None:
         self.k, self.tiling, self.dtype, self.thread = k, tiling, dtype, k.threads(tiling.threads)
         self._high, self._wide = tiling.bm // tiling.tm, tiling.bn // tiling.tn
-        self._slice, self._down, self._across = unravel(self.thread, (tiling.slices, self._high, self._wide))
+        # Local memory serves a warp's vector loads twice as fast if each thread shares its address with one of the
+        # next two. So neighbours take two rows of the same columns, and the next two the same rows of other columns.
+        pair = min(self._high, 2)
+        grid = (tiling.slices, self._high // pair, self._wide, pair)
+        self._slice, pair_number, self._across, in_pair = unravel(self.thread, grid)
+        self._down = pair_number * pair + in_pair
         self._row_lanes = min(tiling.tm, MAX_LANES)
         vectors = range(tiling.tn // MAX_LANES)
         self._columns = [(self._across + n * self._wide) * MAX_LANES + lane(MAX_LANES) for n in vectors]
@@ -104,16 +113,16 @@ class GemmTile:
         last = ceil_div(K.high, tiling.bk) - 1
         for tile, values in [(tile, tile.prefetch(first.at_most(last), K)) for tile in tiles]:
             tile.store_local(ZERO, values)
-        k.barrier()
         if stop - first == Index(1):
+            k.barrier()
             self._add_products(tiles, ZERO)
             return
         for done in k.serial(0, stop - first):
             prefetched = [tile.prefetch((first + done + 1).at_most(last), K) for tile in tiles]
+            k.barrier(pins_loads=True)
             self._add_products(tiles, done % 2)
             for tile, values in zip(tiles, prefetched, strict=True):
                 tile.store_local((done + 1) % 2, values)
-            k.barrier()
 
     def _add_products(self, tiles: Sequence[_LocalTile], stage: Index) -> None:
         k, (left, *rights), steps = self.k, tiles, self.tiling.bk // self.tiling.slices

@@ -68,7 +68,15 @@ class GemmTiling:
 
     def packed_elements(self, gates: int) -> int:
         """Return the local memory for A and B, double-buffered so that one K block loads while the other is used."""
-        return 2 * self.bk * (padded(self.bm) + gates * padded(self.bn))
+        return 2 * self.bk // MAX_LANES * (self.group_stride(self.bm) + gates * self.group_stride(self.bn))
+
+    def group_stride(self, lines: int) -> int:
+        """Return the local memory that an operand takes for one vector of K indices.
+
+        A warp that transposes an operand stores a few lines of each such group at once. The padding gives each group
+        banks of its own.
+        """
+        return MAX_LANES * lines + max(WARP * MAX_LANES // self.bk % WARP, MAX_LANES)
 
     def epilogue_elements(self, gates: int) -> int:
         """Return the local memory through which the epilogue gets `rows_at_once` rows of each thread's sums."""
@@ -77,11 +85,6 @@ class GemmTiling:
     @property
     def rows_at_once(self) -> int:
         return min(self.tm, 2)  # More rows would save barriers, but take more local memory.
-
-
-def padded(length: int) -> int:
-    """Return a row stride that avoids bank conflicts when an operand is transposed into local memory."""
-    return length + MAX_LANES
 
 
 def _shapes(p: GpuGemmProblem, limits: GpuLimits) -> Iterator[GemmTiling]:
