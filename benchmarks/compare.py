@@ -1,11 +1,10 @@
 """Times the training steps of workloads.py on gradkiln and on PyTorch at its best. docs/performance.md has the method.
 
-python benchmarks/compare.py [NAME ...] [--device DEVICE]
+python benchmarks/compare.py [NAME ...]
 """
 
 import argparse
 import importlib.util
-import math
 import multiprocessing
 import statistics
 import sys
@@ -21,7 +20,6 @@ ROUNDS = 5
 NEEDS_TORCHVISION = "deform needs torchvision: docs/performance.md says how to install it."
 # Later steps drift apart by rounding, the faster the deeper the network.
 FIRST_LOSS_TOLERANCE, LATER_LOSS_TOLERANCE = 1e-4, 2e-2
-OF_THE_HOST = ("FMA limit", "Share of", "Peak memory", "Planned")
 
 
 class Contender:
@@ -70,19 +68,19 @@ def measure(name: str, workload: Any, options: argparse.Namespace, folder: str) 
     from gradkiln.runtime.roofline import flops_per_second
 
     save_start(workload, folder)
-    arguments = (name, workload.optimizer, workload.classes, options.threads, options.device, folder)
+    arguments = (name, workload.optimizer, workload.classes, options.threads, folder)
     cold = Contender(sides.gradkiln, *arguments)
     cold_facts, ours, peers = cold.finish(), Contender(sides.gradkiln, *arguments), {}
     for mode in options.modes:
         try:
-            peers[mode] = Contender(sides.pytorch, name, mode, options.threads, options.their_device, folder)
+            peers[mode] = Contender(sides.pytorch, name, mode, options.threads, folder)
         except EOFError:
             sys.exit(f"PyTorch failed in mode {mode}. torch.compile needs a C++ compiler; --modes can leave it out.")
-    on_cpu, limits = options.device == "cpu", []
+    limits = []
     for _ in range(ROUNDS):
         for contender in (ours, *peers.values()):
             contender.take_turn(options.seconds)
-        limits.append(flops_per_second(Device("cpu", options.threads)) if on_cpu else math.nan)
+        limits.append(flops_per_second(Device("cpu", options.threads)))
     facts, peer_facts = ours.finish(), {mode: peer.finish() for mode, peer in peers.items()}
     best = min(peers, key=lambda mode: peers[mode].median)
 
@@ -90,7 +88,7 @@ def measure(name: str, workload: Any, options: argparse.Namespace, folder: str) 
     errors = np.abs(np.subtract(ours.losses, peers[best].losses)) / np.maximum(1, np.abs(peers[best].losses))
     if not (errors[0] <= FIRST_LOSS_TOLERANCE and errors.max() <= LATER_LOSS_TOLERANCE):
         faults.append(f"{name}: the losses disagree: {ours.losses} against {peers[best].losses}")
-    if on_cpu and any(abs(f["held"] - f["planned"]) > 0.1 * f["held"] + 32e6 for f in (facts, cold_facts)):
+    if any(abs(f["held"] - f["planned"]) > 0.1 * f["held"] + 32e6 for f in (facts, cold_facts)):
         faults.append(f"{name}: the plan is not within 10% and 32 MB of what the step holds")
     if facts["arena"] > 1.1 * facts["live"]:
         faults.append(f"{name}: the arena is not within 10% of the live bytes")
@@ -110,19 +108,16 @@ def measure(name: str, workload: Any, options: argparse.Namespace, folder: str) 
         "Planned / held cold / held warm, MB": megabytes(facts["planned"], cold_facts["held"], facts["held"]),
         "Arena over peak of live bytes": f"{facts['arena'] / facts['live']:.3f}",
     }
-    if not on_cpu:
-        row = {label: cell for label, cell in row.items() if not label.startswith(OF_THE_HOST)}
-        row |= {"GFLOP/s": f"{facts['flops'] / ours.median / 1e9:.0f}", "Planned, MB": megabytes(facts["planned"])}
     return row, faults
 
 
-def print_table(rows: dict[str, dict[str, str]]) -> None:
-    """Prints a Markdown table with a column for each of `rows`."""
+def markdown_table(rows: dict[str, dict[str, str]]) -> str:
+    """A Markdown table with a column for each of `rows`."""
     table = [["", *rows], ["---", *["--:"] * len(rows)]]
     table += [[label, *(row[label] for row in rows.values())] for label in next(iter(rows.values()))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for label, *cells in table:
-        print("|", " | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), "|")
+    lines = (" | ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for label, *cells in table)
+    return "\n".join(f"| {line} |" for line in lines)
 
 
 def main() -> int:
@@ -137,16 +132,11 @@ def main() -> int:
         "--modes", nargs="+", choices=["eager", "nhwc", "compile"], default=["eager", "nhwc", "compile"]
     )
     parser.add_argument("--threads", type=int, default=Device("cpu").threads)
-    parser.add_argument("--device", type=Device, default="cpu", help="such as gpu or opencl:1")
-    parser.add_argument("--their-device", help="PyTorch's name for that device, if it is not found by its model")
     parser.add_argument("--seconds", type=float, default=1.0, help="length of each turn")
     options = parser.parse_args()
     if unknown := set(options.names) - set(ported):
         parser.error(f"cannot run {', '.join(sorted(unknown))}; choose from {', '.join(ported)}. {NEEDS_TORCHVISION}")
 
-    device, options.device = options.device, options.device.name
-    if options.their_device is None:
-        options.their_device = sides.pytorch_device(device.model) if device.kind == "gpu" else "cpu"
     rows, faults = {}, []
     for name in options.names:
         print(f"timing {name}", file=sys.stderr)
@@ -154,11 +144,8 @@ def main() -> int:
             rows[name], found = measure(name, WORKLOADS[name], options, folder)
         faults += found
 
-    place = (
-        f"{options.threads} threads" if device.type == "cpu" else f"{device} beside PyTorch's {options.their_device}"
-    )
-    print(f"{device.model}, {place}, median of {ROUNDS} alternating rounds\n")
-    print_table(rows)
+    print(f"{Device('cpu').model}, {options.threads} threads, median of {ROUNDS} alternating rounds\n")
+    print(markdown_table(rows))
     if "deform" not in ported:
         print(f"\n{NEEDS_TORCHVISION}")
     print(*faults, sep="\n", file=sys.stderr)

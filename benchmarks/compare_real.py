@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 
-from compare import Contender, megabytes, print_table
+from compare import Contender, markdown_table, megabytes
 
 # "compile" is Inductor, and "backend" is `torch.compile` with gradkiln as its backend.
 OURS, THEIRS = ("trainer", "backend"), ("eager", "nhwc", "compile")
@@ -100,7 +100,7 @@ def main() -> None:
         has_images = "x" in MODELS[name]()[1]
         rows[name] = measure(name, [mode for mode in options.modes if mode != "nhwc" or has_images], options)
     print(f"{Device('cpu').model}, {options.threads} threads, median of {options.rounds} alternating rounds\n")
-    print_table(rows)
+    print(markdown_table(rows))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,45 +24,18 @@ def resident_bytes(field: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in status.read_text().splitlines() if line.startswith(field))
 
 
-def pytorch_device(model: str) -> str:
-    """PyTorch's name for the GPU with this model name. It is "cpu" if this build of PyTorch cannot use that."""
-    import torch
-
-    for kind, module in (("cuda", torch.cuda), ("xpu", torch.xpu)):
-        for number in range(module.device_count()):
-            # AMD's OpenCL driver calls a card by its architecture.
-            architecture = getattr(module.get_device_properties(number), "gcnArchName", "")
-            if model.partition(":")[0] in (module.get_device_name(number), architecture.partition(":")[0]):
-                return f"{kind}:{number}"
-    return "mps" if model.startswith("Apple") and torch.backends.mps.is_available() else "cpu"
-
-
-def pytorch(
-    name: str, mode: str, threads: int, device: str, folder: str
-) -> tuple[Callable[[], float], Callable[[], dict]]:
+def pytorch(name: str, mode: str, threads: int, folder: str) -> tuple[Callable[[], float], Callable[[], dict]]:
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/inductor")
     import torch
     from workloads import WORKLOADS, torch_step
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
-    workload = WORKLOADS[name]
-    if device == "cpu":
-        return torch_step(workload, mode), dict
-    # Both sides compute in float32, which on a GPU is not PyTorch's default.
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
-    causal_mask = partial(torch.nn.Transformer.generate_square_subsequent_mask, device=device)
-    torch.nn.Transformer.generate_square_subsequent_mask = staticmethod(causal_mask)
-    moved = SimpleNamespace(
-        build=lambda: workload.build().to(device),
-        batch=lambda: [tensor.to(device) for tensor in workload.batch()],
-        optimizer=workload.optimizer,
-    )
-    return torch_step(moved, mode), dict
+    return torch_step(WORKLOADS[name], mode), dict
 
 
 def gradkiln(
-    name: str, optimizer: str, classes: int, threads: int, device: str, folder: str
+    name: str, optimizer: str, classes: int, threads: int, folder: str
 ) -> tuple[Callable[[], float], Callable[[], dict]]:
     """Starts from the weights and batch in `folder`. The first process on a folder finds its kernel cache empty."""
     os.environ.update(GRADKILN_CACHE=f"{folder}/kernels", GRADKILN_THREADS=str(threads))
@@ -73,9 +44,7 @@ def gradkiln(
     import gradkiln as gk
 
     batch = dict(np.load(f"{folder}/batch.npz"))
-    if device != "cpu":
-        batch = {key: gk.tensor(array, device=device) for key, array in batch.items()}
-    gk.compile(gk.exp, device=device)(np.ones(1))  # loads the compiler, which is not the step's memory
+    gk.compile(gk.exp)(np.ones(1))  # loads the compiler, which is not the step's memory
     before = resident_bytes("VmRSS")
     model = PORTS[name](batch["x"].shape[1:], classes)
     model.load_state_dict(np.load(f"{folder}/weights.npz"))
@@ -83,7 +52,7 @@ def gradkiln(
         rule = gk.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     else:
         rule = gk.optim.AdamW(model.parameters(), 0.001)
-    trainer = gk.Trainer(model, lambda model, x, y: gk.nn.functional.cross_entropy(model(x), y), rule, device=device)
+    trainer = gk.Trainer(model, lambda model, x, y: gk.nn.functional.cross_entropy(model(x), y), rule)
 
     def facts() -> dict[str, int]:
         gc.collect()
