@@ -30,12 +30,12 @@ def trainer_for(model, **options):
 
 @pytest.fixture
 def moved(monkeypatch):
-    """Counts the bytes that go each way, in pieces larger than a number."""
+    """Counts the bytes that go each way, in pieces larger than a few numbers."""
     counts, backend = Counter(), gpu()._backend
     for name, place in (("upload", 1), ("download", 0)):
 
         def counting(*arguments, name=name, place=place, real=getattr(backend, name)):  # noqa: B008
-            counts[name] += arguments[place].nbytes * (arguments[place].nbytes > 8)
+            counts[name] += arguments[place].nbytes * (arguments[place].nbytes > 32)
             real(*arguments)
 
         monkeypatch.setattr(backend, name, counting)

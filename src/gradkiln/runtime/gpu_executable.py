@@ -18,6 +18,7 @@ from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.executable import POISON, Executable, Feed
+from gradkiln.runtime.gpu_scalars import ScalarBlock
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage, bytes_of, view_of
 
@@ -109,8 +110,13 @@ class GpuExecutable(Executable[Allocation]):
         # A loop's step is read from a table of all steps, so that no kernel has to count.
         steps = np.arange(max((x.max_steps for x in schedule.commands if isinstance(x, Jump)), default=0), dtype=int64)
         self._step_table = Storage.wrap(steps).on(self._gpu) if steps.size else None
+        self._scalar_inputs = ScalarBlock(self._gpu, (x for x in inputs if x.size == 1 and x in self.planned_nodes))
+        self._check_results = ScalarBlock(self._gpu, schedule.graph.check_roots)
+        blocks = self._scalar_inputs, self._check_results
+        self._scalar_bindings = dict(pair for block in blocks for pair in block.bindings(schedule.overwrites))
 
     def bind(self, node: Node, buffer: Allocation, offset: int = 0) -> None:
+        buffer, offset = self._scalar_bindings.get(node, (buffer, offset))
         if self._bindings.get(node) != (buffer, offset):
             self._recordings.clear()
             self._bindings[node] = buffer, offset
@@ -131,6 +137,7 @@ class GpuExecutable(Executable[Allocation]):
 
     def _bind_workspace(self, workspace: Storage) -> None:
         allocation, start = workspace.on(self._gpu)
+        assert isinstance(allocation, Allocation)
         self._bind_blocks(allocation, start + -start % CACHE_LINE)
 
     def _allocate_saved(self, holder: SavedValues) -> list[Allocation]:
@@ -156,9 +163,15 @@ class GpuExecutable(Executable[Allocation]):
         self._replay(DERIVED)
 
     def _feed(self, values: Sequence[Feed]) -> None:
+        scalars, others = self._scalar_inputs.on_host, []
         for node, value in zip(self._inputs, values, strict=True):
-            if node in self.planned_nodes or node in self._saved_locations:
-                self._write(node, value)
+            if node in scalars and not isinstance(value, Storage):
+                scalars[node][...] = value
+            elif node in self.planned_nodes or node in self._saved_locations:
+                others.append((node, value))
+        self._scalar_inputs.upload()
+        for node, value in others:
+            self._write(node, value)
 
     def _write(self, node: Node, value: Feed) -> None:
         if not node.size:
@@ -220,12 +233,13 @@ class GpuExecutable(Executable[Allocation]):
                 self._call_host(piece.host_call)
 
     def run(self, phase: int) -> list[Storage]:
+        results, pieces = self.schedule.graph.phases[phase], self._pieces[FIRST_PHASE + phase]
+        # Uploads can fail, so all of them come before the first write. The GPU may still be busy with the last run,
+        # whereas it is idle from the end of the checks until the next launch.
+        recordings, call = list(map(self._recording, pieces)), pieces[0].host_call
         if phase == 0 and self.schedule.graph.checks:
             self._replay(CHECKS)
             self._raise_failed_check()
-        results, pieces = self.schedule.graph.phases[phase], self._pieces[FIRST_PHASE + phase]
-        # Uploads can fail, so all of them come before the first write.
-        recordings, call = list(map(self._recording, pieces)), pieces[0].host_call
         try:
             for piece, recording in zip(pieces, recordings, strict=True):
                 call = piece.host_call
@@ -245,14 +259,13 @@ class GpuExecutable(Executable[Allocation]):
             storage.written_on(self._gpu)
         return storage
 
-    def _download_scalar(self, node: Node) -> int:
-        return int(self._on_host(node, node))
-
     def _raise_failed_check(self) -> None:
         """Wait for the checks on the host, so that nothing that writes state is queued unless they pass."""
+        self._check_results.download()
+        found = self._check_results.on_host
         for check in self.schedule.graph.checks:
-            if self._download_scalar(check.failed):
-                raise check.make_error(self._download_scalar(check.culprit))
+            if found[check.failed]:
+                raise check.make_error(int(found[check.culprit]))
 
     def time_launches(self) -> list[float]:
         times = {n: 0.0 for n, launch in enumerate(self.schedule.launches) if launch.stage in (CHECKS, FIRST_PHASE)}

@@ -7,7 +7,6 @@ import torch
 
 from gradkiln._dtypes import Array, DType, bfloat16
 from gradkiln._errors import DeviceError, DTypeError
-from gradkiln.tensors import dlpack
 
 CPU = torch.device("cpu")
 
@@ -60,7 +59,8 @@ def with_type(real: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 
 def array_of(tensor: torch.Tensor) -> Array:
     """Return a NumPy view of a tensor, or a copy if it is on a GPU. Unlike `numpy()`, this leaves it resizable."""
-    return dlpack.to_array(real_form(tensor).cpu())
+    real = real_form(tensor).cpu()
+    return footprint(real).view(our_dtype(real.dtype))
 
 
 def torch_view(array: Array, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -71,9 +71,9 @@ def torch_view(array: Array, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 
 def footprint(tensor: torch.Tensor) -> Array:
-    """Return an array with a tensor's addresses, which may be a GPU's. So its elements must never be read."""
+    """Return an array with a tensor's addresses, which keeps it alive. If they are a GPU's, it must not be read."""
     size = tensor.element_size()
     layout = {"shape": tuple(tensor.shape), "strides": tuple(step * size for step in tensor.stride())}
     # NumPy takes no null pointer, which an empty tensor has.
-    interface = {"version": 3, "typestr": f"|V{size}", "data": (tensor.data_ptr() or size, True), **layout}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    interface = {"version": 3, "typestr": f"|V{size}", "data": (tensor.data_ptr() or size, False), **layout}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))

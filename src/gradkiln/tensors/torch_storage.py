@@ -58,7 +58,9 @@ class CardStorage(Storage):
 
     def move_to(self, tensor: torch.Tensor | None, *, is_dense: bool = True) -> "CardStorage":
         """Take the memory of a real tensor of this shape. With None, take new zeros when they are first needed."""
-        self._tensor, self._staged, self._address = tensor, None, None
+        self._tensor = tensor
+        self._staged: torch.Tensor | None = None
+        self._address: Address | None = None
         if tensor is not None and is_dense and (pointer := tensor.data_ptr()) % MAX_ACCESS_BYTES == 0:
             self._address = Address(Borrowed(pointer, self.nbytes))
         self.version += 1

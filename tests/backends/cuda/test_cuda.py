@@ -139,6 +139,14 @@ def test_the_backend_on_a_stand_in_driver(on_stand_in):
     assert not failures, "\n".join(failures.values())
 
 
+def test_pytorchs_tensors_on_a_stand_in_card(on_stand_in):
+    tests = SUPPORT.parent / "frontends/torch/test_gpu_tensors.py"
+    chosen = [] if THOROUGHNESS > 1 else ["-k", "(fused and AdamW) or gaps or backend_of"]
+    arguments = ["-p", "fake_cuda.peer", "-n", "0", "-q", "--tb=short", str(tests), *chosen]
+    printed = on_stand_in(f"import pytest; pytest.main({arguments})", FAKE_CARDS="80")
+    assert re.fullmatch(r"\d+ passed.*", printed.splitlines()[-1]), printed
+
+
 def test_drivers_and_cards_that_do_not_suit(on_stand_in):
     _, major, minor = nvrtc.nvrtcVersion()
     with_cuda_12 = "cuda:0 Stand-in 0" if major == 12 else 'False DeviceError .*pip install.*extra "cuda12"'

@@ -39,12 +39,12 @@ def in_float32(monkeypatch):
 
 @pytest.fixture
 def host_traffic(monkeypatch):
-    """Lists the sizes of the transfers between the host and the card that are larger than a few numbers."""
+    """Lists the sizes of the transfers between the host and the card that are larger than a step's scalars."""
     sizes, backend = [], gk.Device("cuda")._backend
     for name, place in (("upload", 1), ("download", 0)):
 
         def counting(*arguments, place=place, real=getattr(backend, name)):  # noqa: B008
-            sizes.extend([arguments[place].nbytes] * (arguments[place].nbytes > 16))
+            sizes.extend([arguments[place].nbytes] * (arguments[place].nbytes > 200))
             real(*arguments)
 
         monkeypatch.setattr(backend, name, counting)
