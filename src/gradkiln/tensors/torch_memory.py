@@ -71,9 +71,9 @@ def torch_view(array: Array, dtype: torch.dtype | None = None) -> torch.Tensor:
 
 
 def footprint(tensor: torch.Tensor) -> Array:
-    """Return an array with a tensor's addresses, which keeps it alive. If they are a GPU's, it must not be read."""
+    """Return an array with the addresses of a real tensor, which it keeps alive. Never read one for a GPU."""
     size = tensor.element_size()
     layout = {"shape": tuple(tensor.shape), "strides": tuple(step * size for step in tensor.stride())}
     # NumPy takes no null pointer, which an empty tensor has.
-    interface = {"version": 3, "typestr": f"|V{size}", "data": (tensor.data_ptr() or size, False), **layout}
+    interface = {"version": 3, "typestr": f"=u{size}", "data": (tensor.data_ptr() or size, False), **layout}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor))

@@ -13,7 +13,7 @@ from gradkiln.frontends.torch.layouts import Layout
 from gradkiln.frontends.torch.strided import strided_view
 from gradkiln.frontends.torch.traced_tensor import TracedValue
 from gradkiln.runtime.device import Device
-from gradkiln.tensors.torch_memory import footprint
+from gradkiln.tensors.torch_memory import footprint, real_form
 from gradkiln.tensors.torch_tensor import TorchTensor, shared
 
 _FORM = attrgetter("shape", "dtype", "requires_grad")
@@ -133,7 +133,7 @@ class TorchState:
             start = entry.tensor._address
             reaching = [x for x in reaching if x.tensor._address + x.tensor._storage.nbytes > start]
             for other in reaching:
-                arrays = footprint(entry.tensor._source), footprint(other.tensor._source)
+                arrays = [footprint(real_form(x.tensor._source)) for x in (entry, other)]
                 if (entry.is_changed or other.is_changed) and np.shares_memory(*arrays):
                     raise UsageError(
                         f"a tensor of shape {tuple(entry.tensor._source.shape)} shares its memory with another, and "
