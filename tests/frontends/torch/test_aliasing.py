@@ -1,5 +1,9 @@
 """Code whose results depend on the strides of its arguments, or on which tensors share memory."""
 
+import copy
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from oracle import agree
@@ -147,3 +151,94 @@ def test_an_attribute_of_an_argument_is_not_taken_for_missing():
     x.scale = 2
     with pytest.raises(gk.Error, match="attribute scale"):
         function(x)
+
+
+def test_a_write_to_an_argument_is_one_that_pytorch_knows_of():
+    weight, x = torch.ones(3, requires_grad=True), torch.ones(3)
+    product = (weight * x).sum()
+    compiled("trainer", lambda x: x.add_(1).sum())(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()
+    z = torch.tensor([1 + 2j, 3 - 1j])
+    compiled("trainer", lambda z: z.copy_(torch.view_as_complex(torch.view_as_real(z.clone()) + 1)).real)(z.conj())
+    assert z.tolist() == [2 + 1j, 4 - 2j]
+
+
+def test_a_subclass_is_refused_as_an_argument():
+    class Doubling(torch.Tensor):
+        pass
+
+    with pytest.raises(TypeError, match=r"(?s)is a Doubling.*as_subclass"):
+        compiled("trainer", torch.exp)(torch.ones(2).as_subclass(Doubling))
+
+
+def test_each_call_returns_its_own_arrays_and_objects():
+    known = np.zeros(2)
+    function = compiled("trainer", lambda x: (x + 1, np.arange(3), SimpleNamespace(tags={"a"}), known))
+    _, array, notes, _ = function(torch.ones(1))
+    array += 5
+    notes.tags.add("b")
+    _, array, notes, same = function(torch.ones(1))
+    assert (array.tolist(), notes.tags) == ([0, 1, 2], {"a"}) and same is known
+
+
+def trainer_that(change):
+    def loss_fn(model, x):
+        with torch.no_grad():
+            change(model, x)
+        return model(x).square().mean()
+
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    return model, loss_fn
+
+
+def assigns(target, new):
+    target.data = new
+    return new
+
+
+def swaps(model, x):
+    first, second = model[0].weight, model[1].weight
+    first.data, second.data = second.data, first.data
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        swaps,
+        lambda model, x: assigns(model[0].weight, model[0].weight.data.clamp(-0.2, 0.2)),
+        lambda model, x: assigns(model[0].weight, model[0].weight.data.clamp_(-0.2, 0.2)),
+        lambda model, x: (assigns(model[0].weight, model[0].weight * 2), model[0].weight.sub_(0.1)),
+    ],
+)
+def test_assigning_data_leaves_earlier_aliases_their_values(change):
+    model, loss_fn = trainer_that(change)
+    twin, x = copy.deepcopy(model), torch.randn(4, 3)
+    aliases = [each[0].weight.data for each in (model, twin)]
+    trains_alike("trainer", model, loss_fn, x, twin=twin)
+    if change is not swaps:
+        agree(*aliases)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, x: assigns(model[0].weight, model[1].weight.data),
+        lambda model, x: assigns(model[0].bias, x[0]),
+        lambda model, x: assigns(model[0].bias, x.sum(0)).add_(1),
+        lambda model, x: x.add_((assigns(model[0].bias, x.sum(0)), model[0].bias.mul_(2))[0]),
+    ],
+)
+def test_sharing_memory_through_data_is_refused_where_it_shows(change):
+    model, loss_fn = trainer_that(change)
+    with pytest.raises(gk.Error, match="share their memory"):
+        gk.Trainer(model, loss_fn, torch.optim.SGD(model.parameters())).step(torch.randn(4, 3))
+
+
+def test_hooks_that_may_change_saved_tensors_are_refused():
+    model, loss_fn = trainer_that(lambda model, x: None)
+    trainer, x = gk.Trainer(model, loss_fn, torch.optim.SGD(model.parameters())), torch.randn(4, 3)
+    with torch.autograd.graph.save_on_cpu():
+        trainer.step(x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone), pytest.raises(gk.Error, match="hooks may"):
+        trainer.step(x)

@@ -7,18 +7,42 @@ more of them, so slices of any parent at any offset otherwise share a program.
 import threading
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from gradkiln._errors import UsageError
+from gradkiln._errors import DTypeError, UsageError
 from gradkiln.frontends.torch.layouts import Layout
 from gradkiln.frontends.torch.strided import StrideReads
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.jit.guards.conditions import Guards
 from gradkiln.tensors.tensor import Tensor
+from gradkiln.tensors.torch_storage import argument_storage, to_torch
 
 _call = threading.local()
+
+
+class TorchArgument(Tensor):
+    """A PyTorch tensor that is fed to a program. If the function writes to it, PyTorch stores the new value."""
+
+    _source: torch.Tensor
+
+    @classmethod
+    def of(cls, source: torch.Tensor) -> "TorchArgument":
+        argument = cls._from_storage(argument_storage(source))
+        if type(source) is not torch.Tensor:
+            raise DTypeError(
+                f"an argument is a {type(source).__name__}, but the compiled function would see a plain tensor, "
+                "without that class's behaviour.\nIf that is all it needs, pass x.as_subclass(torch.Tensor)."
+            )
+        argument._source = source
+        return argument
+
+    def copy_(self, src: Any) -> Any:
+        source = self._source
+        with torch.no_grad():
+            source.copy_(to_torch(src, source.dtype, source.device))
+        return self
 
 
 class _Given(NamedTuple):

@@ -66,7 +66,10 @@ class _CompiledGraph:
         key = (torch.is_grad_enabled(), global_modes(), *map(_key, args))
         if (signature := self._signatures.get(key)) is None or (signature and not signature.latest.fits(args)):
             self._signatures.put(key, signature := self._specialize(args))
-        if not signature or (signature.latest.mutated and _writes_reach_aliases(args, signature.latest)):
+        if signature and signature.latest.mutated and _writes_reach_aliases(args, signature.latest):
+            _warn_of_fallback("it writes to an input that shares its memory with another.")
+            return self._graph(*given)
+        if not signature:
             return self._graph(*given)
         program, dense = signature.latest, list(map(_densified, args))
         # The backward pass may need the value that an input had before the graph changed it.
@@ -100,10 +103,7 @@ class _CompiledGraph:
             compile = partial(self._compile, global_modes(), layouts)
             program = compile(list(map(_densified, args)), None)
         except (UsageError, DTypeError, DeviceError) as error:
-            reason = error.args[0].partition("\n")[0]
-            warnings.warn(
-                f"a graph runs in PyTorch, and not on gradkiln, because {reason}", RuntimeWarning, stacklevel=2
-            )
+            _warn_of_fallback(error.args[0].partition("\n")[0])
             return False
         return _Signature(compile, {program.differentiated: program}, program)
 
@@ -117,6 +117,10 @@ class _CompiledGraph:
         ):
             arena = _arenas[self._device]
             return GraphProgram(self._graph, args, layouts, differentiated, self._device, arena, self._reported)
+
+
+def _warn_of_fallback(reason: str) -> None:
+    warnings.warn(f"a graph runs in PyTorch, and not on gradkiln, because {reason}", RuntimeWarning, stacklevel=3)
 
 
 def _is_number(x: Any) -> bool:

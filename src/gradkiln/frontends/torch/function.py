@@ -11,6 +11,7 @@ import torch
 from gradkiln._dtypes import is_float
 from gradkiln._errors import UsageError
 from gradkiln.frontends.torch import arguments, autocast, leaks, stores, trees
+from gradkiln.frontends.torch.modes import has_custom_saving
 from gradkiln.frontends.torch.tracer import Tracer
 from gradkiln.jit.function import Invocation
 from gradkiln.jit.guards.holders import restore_parts
@@ -22,7 +23,7 @@ from gradkiln.tensors.context import active, recording
 from gradkiln.tensors.host import as_array
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.torch_memory import our_dtype
-from gradkiln.tensors.torch_storage import argument_storage, card_of, to_torch
+from gradkiln.tensors.torch_storage import card_of, to_torch
 from gradkiln.tensors.torch_tensor import shared
 
 
@@ -88,7 +89,7 @@ class TorchFunction:
                     "a tensor of the batch was computed from others that require gradients, which would get none.\n"
                     "Compute it inside loss_fn, or pass its detach()."
                 )
-            tensor = Tensor._from_storage(argument_storage(value))
+            tensor = arguments.TorchArgument.of(value)
             inputs.append(value)
             return _RequiresGrad(tensor) if value.requires_grad and not value.is_complex() else tensor
 
@@ -113,6 +114,8 @@ class TorchFunction:
             tracer = Tracer(trace, {id(x): name for name, x in self._model.named_modules()}, self._reported)
             observer.guards.expect("the shape, type or requires_grad of a weight or buffer", tracer.state.holds)
             observer.guards.expect("autocast or the default type", partial(_has_modes, global_modes()))
+            if self._find_loss:
+                observer.guards.expect("the hooks on saved tensors", lambda: not has_custom_saving())
             for root in (self._function, self._model, *trees.statics_in((args, kwargs))):
                 observer.add(root)
             given = arguments.Arguments()
@@ -127,6 +130,7 @@ class TorchFunction:
                 kept = stores.KeptTensors(trace, tracer.state)
         with tracer.suspended():
             kept.check_native_objects()
+            tracer.assignments.finish()
             given.require_same_shapes()
             convert = partial(_ours, tracer)
             loss = self._find_loss(result) if self._find_loss else None

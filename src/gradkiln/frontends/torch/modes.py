@@ -32,6 +32,12 @@ def modes_for_tracing(*, grad: bool) -> Iterator[None]:
         yield
 
 
+def has_custom_saving() -> bool:
+    """Return whether hooks on saved tensors are set, other than PyTorch's own, which give back the same values."""
+    hooks = _autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") not in ("torch.utils.checkpoint", "torch.autograd.graph")
+
+
 def _autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return int(torch.autocast_decrement_nesting())

@@ -168,7 +168,12 @@ class KeptTensors:
                 self._rebuilt.add(type(part))
             return is_new
 
-        tree = trees.encode(value, lambda x: convert(x) if isinstance(x, torch.Tensor) else trees.static(x), may_copy)
+        def convert_array(array: Any) -> Any:
+            if isinstance(array, torch.Tensor):
+                return convert(array)
+            return trees.static(array) if self._objects.knows(array) else trees.copied(array)
+
+        tree = trees.encode(value, convert_array, may_copy, copies_all=True)
         for part in trees.statics_in(tree):
             self._require_values([part], f"a {type(part).__name__} in {label}")
         return tree

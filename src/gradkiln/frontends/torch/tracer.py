@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,16 +15,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gradkiln._errors import UsageError, current_layer, user_frame
 from gradkiln._system import ForkSafeLock
 from gradkiln.frontends.torch import autocast, causal_hint, concrete, function_calls, gradients, packing
+from gradkiln.frontends.torch.data_assignment import DataAssignments
 from gradkiln.frontends.torch.dispatch import Dispatcher
 from gradkiln.frontends.torch.keys import global_keys
 from gradkiln.frontends.torch.layouts import items_of, result_device
-from gradkiln.frontends.torch.modes import modes_for_tracing, script_guard
+from gradkiln.frontends.torch.modes import has_custom_saving, modes_for_tracing, script_guard
 from gradkiln.frontends.torch.state import TorchState
-from gradkiln.frontends.torch.strided import strided_view
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.tensors.context import Trace, gradient_mode, recording
 from gradkiln.tensors.torch_memory import torch_view
-from gradkiln.tensors.torch_tensor import TorchTensor
 
 _Keys, _functorch = torch._C.DispatchKey, torch._C._functorch
 # Below autograd, composite operators such as `linear` and `scaled_dot_product_attention` arrive whole.
@@ -45,8 +43,7 @@ class Tracer:
         self.creates_graph = False
         self._layers, self._reported, self._dispatcher = layers, reported, Dispatcher(self)
         self.stride_reads = self._dispatcher.stride_reads
-        # The views of real tensors, which stay in the old memory when `.data` is assigned.
-        self._views_of_state: list[weakref.ref[TracedTensor]] = []
+        self.assignments = DataAssignments(self)
         self._hooked: set[int] = set()
         self._scripted: set[int] = set()
         trace.generator = global_keys
@@ -99,23 +96,14 @@ class Tracer:
         with self.suspended():
             if op.namespace == "profiler":  # These only label a stretch of time, and take no tensor.
                 return op(*args, **kwargs)
+            self.assignments.note_reads(items_of(TracedTensor, args))
+            if self.trace.observer and torch.is_grad_enabled() and has_custom_saving():
+                raise UsageError(_SAVING)
             with autocast.inside(op, result_device(args, kwargs)):
                 result = self._dispatcher(op, args, kwargs)
             if op.is_view:
-                views = (x for x in items_of(TracedTensor, result) if isinstance(x._value.root.tensor, TorchTensor))
-                self._views_of_state += map(weakref.ref, views)
+                self.assignments.note_views(items_of(TracedTensor, result))
             return result
-
-    def separate_views(self, tensor: torch.Tensor) -> None:
-        """Move the views of a real tensor to a copy of it, so that they keep their values when it is overwritten."""
-        root = self.value_of(tensor).root
-        alive = (reference() for reference in self._views_of_state)
-        if views := [x for x in alive if x is not None and x._value.root.tensor is root.tensor]:
-            with gradient_mode(True):
-                copy = TracedValue(root.tensor.clone(), root.layout)
-                for view in views:
-                    layout, moved = view._value.layout, strided_view(copy, view._value.layout)
-                    view.become(TracedValue(moved if view.requires_grad else moved.detach(), layout, copy))
 
     def value_of(self, tensor: torch.Tensor) -> TracedValue:
         """Return what a PyTorch tensor stands for. A real one becomes a part of the program's state."""
@@ -196,28 +184,6 @@ def _on_values(function: Callable[..., Any], tracer: Tracer, tensor: torch.Tenso
     return result
 
 
-def _set_data(tracer: Tracer, tensor: torch.Tensor, new: torch.Tensor) -> None:
-    if new.shape != tensor.shape or new.dtype != tensor.dtype:
-        if not isinstance(tensor, TracedTensor) or tensor.requires_grad:
-            raise UsageError("assigning to .data cannot change the shape or type of a weight inside a compiled step.")
-        detached = new.detach()
-        with tracer.suspended():
-            return tensor.become(tracer.value_of(detached))
-    if not isinstance(tensor, TracedTensor):
-        with tracer.suspended():
-            tracer.separate_views(tensor)
-    with torch.no_grad():
-        # A traced tensor leaves its old memory, which its views keep. A real one has no other memory to move to.
-        copy = tensor
-        if isinstance(tensor, TracedTensor):
-            with torch.enable_grad():
-                copy = tensor.clone()
-        copy.copy_(new)
-    if copy is not tensor:
-        with tracer.suspended():
-            tensor.become(tracer.value_of(copy))
-
-
 def _set_requires_grad(tracer: Tracer, tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
     with tracer.suspended():
         if not isinstance(tensor, TracedTensor):
@@ -255,6 +221,10 @@ def _printed(tracer: Tracer, tensor: torch.Tensor, **options: Any) -> str:
 _Tensor = torch.Tensor
 _BACKWARD = "Return the loss, and the trainer differentiates it. For other gradients, use torch.autograd.grad."
 _CONTROL_FLOW = 'Write it with torch.where or a Python loop, or use torch.compile(model, backend="gradkiln").'
+_SAVING = (
+    "saved_tensors_hooks may change what the backward pass reads, but a compiled step keeps its activations itself.\n"
+    "Remove the hooks, or call that part of the model in plain PyTorch."
+)
 _ADDRESS = "A traced tensor has no memory. Wrap native code in torch.library.custom_op, which then runs as a host call."
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     **{method: partial(_on_values, method) for method in (_Tensor.tolist, _Tensor.numpy, _Tensor.__array__)},
@@ -263,7 +233,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _Tensor.__repr__: _printed,
     _Tensor.__deepcopy__: lambda tracer, tensor, memo: tensor.detach().clone(),
     _Tensor.data.__get__: lambda tracer, tensor: tensor.detach(),
-    _Tensor.data.__set__: _set_data,
+    _Tensor.data.__set__: lambda tracer, tensor, new: tracer.assignments.assign(tensor, new),
     _Tensor.requires_grad_: _set_requires_grad,
     _Tensor.register_hook: gradients.register_hook,
     torch.autograd.grad: gradients.grad,

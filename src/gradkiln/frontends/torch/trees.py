@@ -52,8 +52,16 @@ def same_kind(value: Any, items: list[Any]) -> Any:
     return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
 
 
-def encode(value: Any, convert: Callable[[Any], Any], may_copy: Callable[[Any], bool]) -> Any:
-    """Return the tree of a value. `convert` replaces each array, and `may_copy` selects the objects to take apart."""
+def copied(value: Any) -> Rebuilt:
+    """Return a tree that gives a new copy of `value` each time that it is decoded."""
+    return Rebuilt(static(copy.copy), (static(value),))
+
+
+def encode(value: Any, convert: Callable[[Any], Any], may_copy: Callable[[Any], bool], copies_all: bool = False) -> Any:
+    """Return the tree of a value. `convert` replaces each array, and `may_copy` selects the objects to take apart.
+
+    Those that hold no array are kept as they are, unless it `copies_all`.
+    """
     open_objects: set[int] = set()
     arrays = 0
 
@@ -80,7 +88,8 @@ def encode(value: Any, convert: Callable[[Any], Any], may_copy: Callable[[Any], 
         before, (make, parts) = arrays, _taken_apart(value)
         parts = visit(parts)
         open_objects.remove(id(value))
-        return Rebuilt(static(make), parts) if arrays > before or isinstance(value, Mapping) else static(value)
+        is_rebuilt = arrays > before or isinstance(value, Mapping) or (copies_all and make is _reconstruct)
+        return Rebuilt(static(make), parts) if is_rebuilt else static(value)
 
     return visit(value)
 
@@ -89,9 +98,12 @@ def _taken_apart(value: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     if isinstance(value, Mapping) and not isinstance(value, dict):
         return type(value), (dict(value),)  # A tokenizer's batch also holds native objects, which are left behind.
     try:
-        make, arguments, state, items, entries = (*value.__reduce_ex__(4), None, None, None)[:5]
+        reduced = value.__reduce_ex__(4)
     except TypeError:
-        return type(value), ()  # It cannot be copied, and so is kept as it is.
+        reduced = None
+    if not isinstance(reduced, tuple) or type(value) is object:
+        return type(value), ()  # It cannot be copied, or only its identity matters, and so it is kept as it is.
+    make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
     return _reconstruct, (make, arguments, state, items and list(items), entries and list(entries))
 
 
