@@ -19,6 +19,7 @@ from torch import nn, optim
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch_architectures import hub
 from torch_roads import eager_step, same_state, sgd
 from torch_runs import RUNS, Jittered, Network, loss_fn, made, samples
 
@@ -170,6 +171,24 @@ def test_tokenizer_batches_model_outputs_and_streams():
     assert history(output, encodings) == pytest.approx(expected)
     assert history(lambda model, batch: output(model, **batch), [[x] for x in encodings]) == pytest.approx(expected)
     assert history(output, DataLoader(Stream(), 8)) == pytest.approx(expected)
+
+
+@pytest.mark.libraries
+def test_a_librarys_configuration_is_restored_if_the_run_changed_it_and_else_compared(tmp_path):
+    def fit(epochs, cap, **options):
+        torch.manual_seed(0)
+        model, loss_fn, batch = hub("gemma2", "CausalLM", final_logit_softcapping=cap, num_hidden_layers=1)
+
+        def on_epoch(metrics):
+            model.config.pad_token_id += 1
+
+        gk.Trainer(model, loss_fn, sgd(model)).fit([[batch]], epochs, out=tmp_path, on_epoch=on_epoch, **options)
+        return model.config.pad_token_id
+
+    first = fit(1, 30.0)
+    with pytest.raises(gk.Error, match=r"config\.final_logit_softcapping"):
+        fit(2, 0.5, resume=True)
+    assert fit(2, 30.0, resume=True) == first + 1
 
 
 class Scaled(nn.Module):

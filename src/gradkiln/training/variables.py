@@ -203,6 +203,7 @@ class VariableSearch:
         elif is_torch_module(value):
             yield from _members(value, child)
             yield from self._hooks(value, child)
+            yield from self._configuration(value, child)
         elif path == OPTIMIZER_ROOT:
             members = (x for x in _members(value, child) if x.name not in _TORCH_OPTIMIZER_INTERNALS)
             yield from (x for x in members if not x.name.startswith("_optimizer_"))
@@ -244,6 +245,19 @@ class VariableSearch:
         is_own = [is_user_module(getattr(x, "__module__", None) or "builtins", self._packages) for x in functions]
         yield child("<number of hooks>", sum(is_own))
         yield from (child(f"<hook {n}>", hook) for n, hook in enumerate(itertools.compress(hooks, is_own)))
+
+    def _configuration(self, layer: Any, child: Callable[..., Variable]) -> Iterator[Variable]:
+        """Yield the numbers in a library's `config`, which its layers share and may read in any step."""
+        config = vars(layer).get("config")
+        if (
+            hasattr(type(config), "to_dict")
+            and not self.is_searched(config)
+            and (key := ("config", id(config))) not in self._seen
+        ):
+            self._seen[key] = config
+            for name, value in _attributes(config):
+                if isinstance(value, int | float) and not name.startswith("_"):
+                    yield child(f"config.{name}", value, partial(setattr, config, name), layer)
 
     def _inside_function(self, holder: Variable, child: Callable[..., Variable]) -> Iterator[Variable]:
         function = holder.value
