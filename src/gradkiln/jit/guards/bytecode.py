@@ -249,7 +249,7 @@ class _AbstractInterpreter:
         elif builtin == "super" and count in (0, 2):
             result, arguments = self._super_of(*arguments) if arguments else self._super, []
         elif function.root == "super" and function.accessors == (_GETATTRIBUTE,) and count == 1:
-            self._emit(function)
+            self.sources[function] = None
             result = Source("variable", function.name).then(Accessor("direct", self._key(arguments.pop())))
         elif function == Source("global", "object", (_GETATTRIBUTE,)) and count == 2:
             self._emit(arguments[0])
@@ -300,6 +300,10 @@ class _AbstractInterpreter:
     def _emit(self, source: Source, use: SourceUse = SourceUse.VALUE) -> None:
         if source.root != "constant" and source != _UNKNOWN:
             self.sources[source._replace(use=use)] = None
+        if source.accessors[-1:] == (_GETATTRIBUTE,):
+            # Its call is not followed, as when the name is chosen by a branch, so it may read any attribute.
+            is_own = source.root == "super" and len(source.accessors) == 1
+            self._emit((Source("variable", source.name) if is_own else _UNKNOWN).then(Accessor("direct", ANY)))
 
 
 def _is_plain(source: Source) -> bool:
