@@ -133,8 +133,8 @@ class TorchState:
             start = entry.tensor._address
             reaching = [x for x in reaching if x.tensor._address + x.tensor._storage.nbytes > start]
             for other in reaching:
-                arrays = [footprint(real_form(x.tensor._source)) for x in (entry, other)]
-                if (entry.is_changed or other.is_changed) and np.shares_memory(*arrays):
+                first, second = (footprint(real_form(x.tensor._source)) for x in (entry, other))
+                if (entry.is_changed or other.is_changed) and np.shares_memory(first, second):
                     raise UsageError(
                         f"a tensor of shape {tuple(entry.tensor._source.shape)} shares its memory with another, and "
                         "the step changes one of them.\nTo tie weights, assign the parameter itself, as in "
