@@ -89,7 +89,7 @@ class GemmTile:
         self._high, self._wide = tiling.bm // tiling.tm, tiling.bn // tiling.tn
         # Local memory serves a warp's vector loads twice as fast if each thread shares its address with one of the
         # next two. So neighbours take two rows of the same columns, and the next two the same rows of other columns.
-        pair = min(self._high, 2)
+        pair = min(self._high, 2) if self._wide > 2 else 1
         grid = (tiling.slices, self._high // pair, self._wide, pair)
         self._slice, pair_number, self._across, in_pair = unravel(self.thread, grid)
         self._down = pair_number * pair + in_pair
