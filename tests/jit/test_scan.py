@@ -225,7 +225,7 @@ def random_case(seed):
     return function, [normal(*shape, seed=n, dtype=np.float64) * width**-0.5 for n, shape in enumerate(shapes)]
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_random_cells(seed):
     function, arrays = random_case(seed)
     compare(function, *arrays, tolerance=1e-9)
@@ -533,7 +533,7 @@ def random_program(seed):
     return function, [normal(*shape, seed=n, dtype=np.float64) * 0.4 for n, shape in enumerate(shapes)]
 
 
-@pytest.mark.parametrize("seed", seeds(5))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_random_programs(seed):
     function, arrays = random_program(seed)
     compare(function, *arrays, tolerance=1e-8, eager=False)

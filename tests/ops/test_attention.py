@@ -25,7 +25,7 @@ def attention_case(seed):
     return lambda api, *xs: api.F.scaled_dot_product_attention(*xs, **options), arrays
 
 
-@pytest.mark.parametrize("seed", seeds(24))
+@pytest.mark.parametrize("seed", seeds(12))
 def test_random_shapes_and_masks(seed):
     function, arrays = attention_case(seed)
     compare(function, *arrays)

@@ -24,8 +24,9 @@ from gradkiln.runtime.storage import allocate
 _CHAINS = 12
 # Each chain advances this many times in one iteration, so that the loop overhead is negligible.
 _UNROLL = 4
-# More iterations hide launch overhead, but delay the profile. A GPU needs fewer, since it runs many more threads.
-_CPU_STEPS, _GPU_STEPS = 1 << 15, 1 << 10
+# More iterations hide launch overhead, but delay the profile. A GPU needs fewer, since it runs many more threads,
+# and a software device runs those one after the other.
+_STEPS = {"cpu": 1 << 15, "gpu": 1 << 10, "software": 1 << 5}
 # Many tasks for each core keep the load even when one core is interrupted.
 _TASKS_PER_UNIT = 16
 # A smaller block would time the launch and not the memory. A larger one would only take longer.
@@ -53,7 +54,7 @@ def measure(device: Device, nbytes: int) -> Roofline:
 
 def flops_per_second(device: Device) -> float:
     """Return the peak rate in float32."""
-    lanes, steps = (host().processor.lanes(float32), _CPU_STEPS) if device.type == "cpu" else (1, _GPU_STEPS)
+    lanes, steps = host().processor.lanes(float32) if device.type == "cpu" else 1, _STEPS[device.kind]
 
     def emit(k: Builder, memory: Buffer, task: Index, thread: Index) -> int:
         threads = k.kernel.threads

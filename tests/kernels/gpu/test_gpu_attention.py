@@ -50,6 +50,7 @@ def test_positions_that_lie_past_the_end_for_every_thread_add_nothing():
     compare(attention(is_causal=True), *operands(19, 19, 32, 32), device=gpu_like(LARGE), eager=False)
 
 
+@pytest.mark.skipif(THOROUGHNESS == 1, reason="PoCL takes most of a minute over it, so only the thorough run has it")
 def test_dropout_and_masked_rows_are_as_on_the_cpu():
     mask = normal(37, 70)
     mask[3], mask[20], mask[5, :66] = -np.inf, -1e9, -np.inf

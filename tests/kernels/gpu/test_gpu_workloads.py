@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 from gpus import gpu_like
-from oracle import THOROUGHNESS, agree, cross_entropy, sample
+from oracle import THOROUGHNESS, agree, cross_entropy
 
 import gradkiln as gk
 from benchmarks.ports import PORTS
@@ -28,7 +28,7 @@ DEEP = ("resnet18", "mobilenet")
 
 
 @pytest.mark.parametrize("variant", range(1 if THOROUGHNESS == 1 else 3))
-@pytest.mark.parametrize("name", sample(SHAPES, 3))
+@pytest.mark.parametrize("name", ["convnet", "lstm"] if THOROUGHNESS == 1 else SHAPES)
 def test_three_steps_give_the_cpus_state(name, variant):
     workload, shape = WORKLOADS[name], SHAPES[name]
     model = shortened(gk, name, PORTS[name](shape[1:], workload.classes))
