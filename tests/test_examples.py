@@ -1,6 +1,11 @@
 """The programs in examples/ learn what they say."""
 
+import importlib
+import inspect
+
 import numpy as np
+import pytest
+from oracle import THOROUGHNESS
 
 from examples import char_transformer, gan, style, yolo
 from gradkiln.runtime.program import Program
@@ -26,3 +31,15 @@ def test_the_image_takes_on_the_style():
 
 def test_the_detector_finds_shapes_in_new_pictures():
     assert yolo.main() > 0.9
+
+
+@pytest.mark.libraries
+@pytest.mark.skipif(THOROUGHNESS == 1, reason="it downloads a model, and trains it twice for minutes")
+@pytest.mark.parametrize(("name", "library"), [("distilbert", "transformers"), ("resnet", "timm")])
+def test_a_pretrained_model_reaches_pytorchs_accuracy(name, library):
+    pytest.importorskip(library)
+    main = importlib.import_module(f"examples.finetune_{name}").main
+    if not inspect.signature(main).parameters["folder"].default.exists():
+        pytest.skip("the example's data are not installed")
+    # Other random draws move the accuracy by a few points.
+    assert main() > max(main(pytorch=True) - 0.04, 0.8)
