@@ -15,8 +15,6 @@ LEFT_OUT = {
         "sym_storage_offset.default sym_stride.int"
     ),
 }
-# PyTorch runs these on integers too. gradkiln convolves and averages only floats, and leaves the rest to a host call.
-_ONLY_FLOATS = ("convolution", "convolution_backward", "avg_pool1d", "avg_pool2d", "avg_pool3d", "avg_pool2d_backward")
 _WRAPPERS = {
     # Its other results are notes for PyTorch's backward kernel, and differ between PyTorch's own devices.
     "_embedding_bag": lambda op, *args: op(*args)[0],
@@ -236,7 +234,7 @@ def core_calls(op):
     for call in () if packet.startswith("bitwise") else calls:
         tracked = _with_floats(lambda x: x.clone().requires_grad_(), call)
         yield function, *(tracked if _runs(op, tracked) else call)
-    for convert in (lambda x: (x * 3).long(), lambda x: x > 0) * (packet not in _ONLY_FLOATS):
+    for convert in (lambda x: (x * 3).long(), lambda x: x > 0):
         call = _with_floats(convert, calls[0])
         if _runs(op, call):
             yield function, *call

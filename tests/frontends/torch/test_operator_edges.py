@@ -5,7 +5,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from oracle import sample
+from oracle import sample, seeds
 from torch_records import Case, compare, compare_in_numpy
 
 import gradkiln as gk
@@ -135,3 +135,24 @@ def test_bad_data_raises(function, message):
     case = Case(function, (FINITE, MASK), {})
     with pytest.raises(gk.Error, match=message):
         gk.compile(case)(case.batch)
+
+
+@pytest.mark.filterwarnings("error:gradkiln has no kernel")
+def test_integers_are_convolved_and_averaged_exactly():
+    class Windows(torch.nn.Module):
+        def forward(self, x, weight):
+            small = torch.conv1d(x[0].to(torch.int8), weight[:, :, 0].to(torch.int8).repeat(1, 2, 1)[:, :4])
+            averages = torch.nn.functional.avg_pool2d(x // 16, 3, 2, 1, True, False)
+            return torch.conv2d(x, weight, weight[:, 0, 0, 0], padding=1), small, averages
+
+    x, weight = torch.randint(-(2**62), 2**62, (1, 2, 4, 5)), torch.randint(-(2**62), 2**62, (3, 2, 2, 3))
+    assert all(map(torch.equal, gk.compile(Windows())(x, weight), Windows()(x, weight)))
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_bytes_are_resized_to_the_bit(seed):
+    torch.manual_seed(seed)
+    x, size = torch.randint(256, (2, 3, *torch.randint(1, 30, (2,))), dtype=torch.uint8), torch.randint(2, 30, (2,))
+    options = {"scale_factor": 1.1 + torch.rand(()).item()} if seed % 5 == 0 else {"size": size.tolist()}
+    options |= {"mode": ("bilinear", "bicubic")[seed % 2], "antialias": seed % 4 > 1, "align_corners": seed % 3 == 0}
+    assert compare_in_numpy(partial(Case, torch.nn.functional.interpolate, (x,), options)) == ("agrees", "")

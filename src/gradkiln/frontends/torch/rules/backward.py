@@ -9,9 +9,10 @@ from gradkiln import autograd
 from gradkiln._dtypes import arithmetic_type
 from gradkiln.frontends.torch.registry import rule
 from gradkiln.frontends.torch.rules.attention import flash_attention
+from gradkiln.frontends.torch.rules.integers import exactly
 from gradkiln.frontends.torch.rules.normalization import Vector, mean_and_variance
 from gradkiln.frontends.torch.rules.sampling import RESIZERS, grid_sampler
-from gradkiln.frontends.torch.rules.windows import average_pool, convolution
+from gradkiln.frontends.torch.rules.windows import average_pool, convolution, window_sums
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional.unpooling import write_to_planes
 from gradkiln.ops.views import overwrite
@@ -40,13 +41,21 @@ def _wanted(gradients: Sequence[Tensor | None], mask: Sequence[bool]) -> tuple[T
 @rule("convolution_backward", uses_meta=False)
 def _convolution(dy: Tensor, x: Tensor, weight: Tensor, bias_sizes: Any, *options: Any) -> Any:
     *geometry, mask = options
-    if not dy.is_floating_point():
-        return NotImplemented
-    dx, d_weight = _pulled_back(lambda x, weight: convolution(x, weight, None, *geometry), dy, x, weight)
-    return _wanted((dx, d_weight, dy.sum([0, *range(2, dy.ndim)])), mask)
+
+    def gradients(dy: Tensor, x: Tensor, weight: Tensor) -> list[Tensor]:
+        return _pulled_back(
+            lambda x, weight: convolution(x, weight, None, *geometry), dy, *(z.to(dy.dtype) for z in (x, weight))
+        )
+
+    dx = exactly(lambda dy, weight: gradients(dy, x, weight)[0], dy, weight)
+    d_weight = exactly(lambda dy, x: gradients(dy, x, weight)[1], dy, x)
+    return _wanted((dx, d_weight, dy.sum([0, *range(2, dy.ndim)], dtype=dy.dtype)), mask)
 
 
 def _average_pool(axes: int, dy: Tensor, x: Tensor, *geometry: Any) -> Any:
+    if not dy.is_floating_point():
+        add_up, divisors = window_sums(axes, x, *geometry)
+        return exactly(lambda shares: _of_linear(add_up, shares, x.shape), dy.div(divisors, rounding_mode="trunc"))
     return _of_linear(lambda x: average_pool(axes, x, *geometry), dy, x.shape)
 
 

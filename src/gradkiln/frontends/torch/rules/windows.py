@@ -1,11 +1,12 @@
 """Convolution, pooling, padding and sliding blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from gradkiln._dtypes import int64
+from gradkiln._dtypes import float64, int64
 from gradkiln.frontends.torch.registry import rule
+from gradkiln.frontends.torch.rules.integers import exactly
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional.arguments import per_axis
 from gradkiln.nn.functional.convolution import convolve
@@ -34,7 +35,9 @@ def convolution(
     groups: int,
 ) -> Any:
     if not x.is_floating_point():
-        return NotImplemented
+        options = stride, padding, dilation, transposed, output_padding, groups
+        y = exactly(lambda x, weight: convolution(x, weight, None, *options), x, weight)
+        return y if bias is None else y + bias.view(-1, *[1] * (weight.ndim - 2))
     geometry = _each(stride), _each(padding), _each(dilation)
     return convolve(weight.ndim - 2, x, weight, bias, *geometry, groups, _each(output_padding) if transposed else None)
 
@@ -70,10 +73,22 @@ def average_pool(
     divisor: Any = None,
 ) -> Any:
     if not x.is_floating_point():
-        return NotImplemented
+        add_up, divisors = window_sums(axes, x, kernel, stride, padding, ceil_mode, counts_padding, divisor)
+        return exactly(add_up, x).div(divisors, rounding_mode="trunc")
     return WindowPooling(axes, _each(kernel), _each(stride), _each(padding), 1, ceil_mode).average(
         x, counts_padding, divisor
     )
+
+
+def window_sums(axes: int, x: Tensor, *options: Any) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """Return the two parts of `average_pool`: a function that adds up each window, and the windows' divisors."""
+
+    def add_up(floats: Tensor) -> Tensor:
+        kernel, stride, padding, ceil_mode = options[:4]
+        return average_pool(axes, floats, kernel, stride, padding, ceil_mode, True, 1)
+
+    ones = x.new_ones(x.shape, dtype=float64)
+    return add_up, (add_up(ones) / average_pool(axes, ones, *options)).round().long()
 
 
 for _axes in (1, 2, 3):
