@@ -17,8 +17,11 @@ def modes_for_tracing(*, grad: bool) -> Iterator[None]:
     """Set the modes for a trace. A graph from Dynamo enters modes by plain calls, so an error would leave them on."""
     with ExitStack() as stack:
         # Libraries ask `torch.compiler.is_compiling()` before they look at a tensor's values to take a short cut.
-        stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
-        torch.compiler._is_compiling_flag = True
+        if hasattr(torch.compiler, "_compile_session_context"):
+            stack.enter_context(torch.compiler._compile_session_context())
+        else:  # GPU machines often come with an older PyTorch, on which benchmarks/gpu.py must run too.
+            stack.callback(setattr, torch.compiler, "_is_compiling_flag", torch.compiler._is_compiling_flag)
+            torch.compiler._is_compiling_flag = True
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         stack.enter_context(torch.jit.optimized_execution(False))  # TorchScript must not fuse operators.
