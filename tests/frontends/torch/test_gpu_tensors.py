@@ -33,8 +33,9 @@ OPTIMIZERS = {
 
 
 @pytest.fixture(autouse=True)
-def in_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def in_float32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
 
 
 @pytest.fixture

@@ -155,6 +155,8 @@ CHANGES = {
 def test_what_libraries_read_in_roundabout_ways_is_guarded(name, monkeypatch):
     traces, specialize = [], TraceCache._specialize
     monkeypatch.setattr(TraceCache, "_specialize", lambda *arguments: traces.append(1) or specialize(*arguments))
+    # Importing PyTorch's test records freezes its backends' flags.
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "flags_frozen", lambda: False)
     (read, change), x = CHANGES[name], torch.randn(3)
     compiled = gk.compile(layer := Layer(read))
     before = [compiled(x) for _ in range(4)][-1]
