@@ -2,7 +2,7 @@
 
 python benchmarks/gpu.py [NAME ...] [--device DEVICE] [--report FILE]
 
-docs/performance.md has the method.
+docs/devices.md has the method.
 """
 
 import argparse
@@ -115,7 +115,7 @@ def column(found: dict[str, Any]) -> dict[str, str]:
         **{f"{label}, ms": f"{seconds[x] * 1e3:.2f}" if x in seconds else "-" for x, label in labels.items()},
         "Speed-up over eager": f"{seconds['eager'] / ours:.2f}" if ours and "eager" in seconds else "-",
         "**Over PyTorch's best in float32**": f"**{best / ours:.2f}**" if ours and best else "-",
-        "TFLOP/s": f"{found['flops'] / ours / 1e12:.1f}" if ours else "-",
+        "TFLOP/s": f"{found['flops'] / ours / 1e12:.1f}" if ours and "flops" in found else "-",
         "Kernels": str(found.get("kernels", "-")),
         "Loss error, step 1 / worst of 3": "-" if errors is None else f"{errors[0]:.0e} / {errors.max():.0e}",
         "First step, ours / torch.compile, s": " / ".join(

@@ -1,15 +1,18 @@
 """The contenders of gpu.py. All those of one model share a process, and start from the same weights and batch."""
 
 import copy
+import itertools
 import os
 import signal
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 import torch
 from ports import PORTS
@@ -131,6 +134,14 @@ def _captured(*operands: Any) -> Step:
     with torch.cuda.stream(stream):
         for _ in range(CHECKED_STEPS):
             _step(*operands)
+        # A wait for the GPU would spoil the capture, and with it PyTorch's generator. This raises at one instead.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            # Libraries skip some of their checks of values while they are captured.
+            with mock.patch.object(torch.cuda, "is_current_stream_capturing", return_value=True):
+                _step(*operands)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         with torch.cuda.graph(graph, stream=stream):
             loss = _step(*operands)
 
@@ -154,6 +165,14 @@ def _out_of_time(*arguments: object) -> None:
     raise KeyboardInterrupt("the time for preparing has run out")  # Compilers catch other errors and go on.
 
 
+@contextmanager
+def _noting_errors(found: dict[str, Any], mode: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, KeyboardInterrupt):
+        found["errors"][mode] = traceback.format_exc(-6)
+
+
 def _peak_bytes(step: Step, before: int) -> int:
     torch.cuda.reset_peak_memory_stats()
     step().item()
@@ -170,7 +189,7 @@ def serve(parent: Connection, name: str, device: str, modes: list[str], deadline
     on_cuda = sides.their_device.startswith("cuda")
     signal.signal(signal.SIGALRM, _out_of_time)
     for mode in filter(sides.applies, modes):
-        try:
+        with _noting_errors(found, mode):
             signal.alarm(max(int(deadline - time.time()), 1))
             before = torch.cuda.memory_allocated() if on_cuda else 0
             step, start = getattr(sides, mode)(), time.perf_counter()
@@ -180,21 +199,19 @@ def serve(parent: Connection, name: str, device: str, modes: list[str], deadline
             if mode == "eager" and on_cuda:
                 found["their_bytes"] = _peak_bytes(step, before)
             steps[mode] = step
-        except (Exception, KeyboardInterrupt):
-            found["errors"][mode] = traceback.format_exc(-6)
-        finally:
-            signal.alarm(0)
+        signal.alarm(0)
     parent.send(None)
     parent.recv()
 
-    counts = {mode: max(int(TURN_SECONDS / _seconds(step, 2)), 3) for mode, step in steps.items()}
-    rounds = [{mode: _seconds(step, counts[mode]) for mode, step in steps.items()} for _ in range(ROUNDS)]
-    found["seconds"] = {mode: statistics.median(times[mode] for times in rounds) for mode in steps}
+    times = {mode: list[float]() for mode in steps}
+    for _, mode in itertools.product(range(ROUNDS), steps):
+        with _noting_errors(found, mode):
+            times[mode].append(_seconds(steps[mode], max(int(TURN_SECONDS / _seconds(steps[mode], 2)), 3)))
+    found["seconds"] = {mode: statistics.median(times[mode]) for mode in steps if mode not in found["errors"]}
     if "gradkiln" in steps:
-        plan = sides.plan()
-        found |= {"flops": plan.flops, "bytes": plan.memory.total, "kernels": len(plan.kernels)}
-        slowest = sorted(sides.profile().kernels, key=lambda kernel: -kernel.seconds)[:SLOWEST_KERNELS]
-        found["slowest"] = [
-            f"{x.seconds * 1e6:9.0f} µs  {x.name}  {x.layer}{' (backward)' * x.backward}" for x in slowest
-        ]
+        with _noting_errors(found, "gradkiln"):
+            plan = sides.plan()
+            found |= {"flops": plan.flops, "bytes": plan.memory.total, "kernels": len(plan.kernels)}
+            slowest = sorted(sides.profile().kernels, key=lambda kernel: -kernel.seconds)[:SLOWEST_KERNELS]
+            found["slowest"] = [f"{x.seconds * 1e6:9.0f} µs  {x.name}  {x.layer}" for x in slowest]
     parent.send(found)

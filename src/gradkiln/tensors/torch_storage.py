@@ -23,6 +23,7 @@ from gradkiln.tensors.torch_memory import (
     footprint,
     our_dtype,
     real_form,
+    require_supported_device,
     torch_dtype,
     torch_view,
     with_type,
@@ -34,9 +35,10 @@ def card_of(device: torch.device) -> Device | None:
     """Return our device for PyTorch's, or None for the CPU. From then on our work there goes on PyTorch's stream."""
     if device.type != "cuda":
         return None
+    require_supported_device(device)
+    card = Device(str(device))  # This says what to install, if the next import would fail.
     from gradkiln.backends.cuda.backend import CudaBackend
 
-    card = Device(str(device))
     assert isinstance(card._backend, CudaBackend)
     card._backend.share_with(partial(torch._C._cuda_getCurrentRawStream, device.index), torch.cuda.empty_cache)
     return card

@@ -225,6 +225,7 @@ def test_assigning_data_leaves_earlier_aliases_their_values(change):
     [
         lambda model, x: assigns(model[0].weight, model[1].weight.data),
         lambda model, x: assigns(model[0].bias, x[0]),
+        lambda model, x: assigns(model[0].bias, assigns(model[1].bias, x.sum(0))),
         lambda model, x: assigns(model[0].bias, x.sum(0)).add_(1),
         lambda model, x: x.add_((assigns(model[0].bias, x.sum(0)), model[0].bias.mul_(2))[0]),
     ],

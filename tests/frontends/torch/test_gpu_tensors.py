@@ -233,7 +233,10 @@ def test_autocast_gives_pytorchs_types(road, dtype):
                 torch.float32,
                 dtype,
             )
-            return F.cross_entropy(logits, batch[1])
+            loss = F.cross_entropy(logits, batch[1])
+            assert loss.dtype == F.interpolate(logits[None], 5).dtype == torch.float32
+            assert F.conv1d(logits[None], batch[0][None], padding="same").dtype == dtype
+            return loss
 
     models, batch = networks(), new_batch()
     steps = [
@@ -250,6 +253,7 @@ class Recurrent(nn.Module):
         self.lstm, self.cell = nn.LSTM(7, 5, 2, batch_first=True), nn.GRUCell(5, 3)
 
     def forward(self, x):
+        self.lstm.flatten_parameters()
         return self.cell(self.lstm(x[:, None].expand(-1, 4, -1))[0][:, -1])
 
 

@@ -12,6 +12,7 @@ from torch_records import Case, compare_in_numpy
 from torch_roads import eager_step, same_state, sgd, trains_alike
 
 import gradkiln as gk
+from gradkiln.frontends.torch.definitions import DEFINITIONS
 from gradkiln.jit import cache
 
 aten = torch.ops.aten
@@ -256,3 +257,13 @@ def test_other_uses_of_such_a_packed_sequence_are_explained(use):
     model = Case(lambda x, lengths: use(rnn.pack_padded_sequence(x, lengths, True)), (TOKENS, torch.tensor([4, 2])), {})
     with pytest.raises(gk.Error, match="depend on its lengths"):
         gk.compile(model)(model.batch)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_the_gates_that_a_cell_calls_on_a_card(kind):
+    cell, x, h, c = getattr(nn, f"{kind.upper()}Cell")(3, 4), torch.randn(2, 3), torch.randn(2, 4), torch.randn(2, 4)
+    gates = DEFINITIONS[getattr(torch.ops.aten, f"_thnn_fused_{kind}_cell").default]
+    got = gates(x @ cell.weight_ih.T, h @ cell.weight_hh.T, c if kind == "lstm" else h, cell.bias_ih, cell.bias_hh)
+    assert torch.allclose(
+        torch.stack(got[:-1]), torch.stack(cell(x, (h, c)) if kind == "lstm" else [cell(x, h)]), atol=1e-6
+    )

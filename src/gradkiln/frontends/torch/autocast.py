@@ -12,10 +12,15 @@ from typing import Any, TypeAlias
 import torch
 
 from gradkiln._dtypes import DType
+from gradkiln._errors import DeviceError
+from gradkiln.frontends.torch.layouts import items_of, result_device
 from gradkiln.frontends.torch.schemas import is_composite
 from gradkiln.tensors.torch_memory import our_dtype
 
 _KEYS = {"cpu": torch._C.DispatchKey.AutocastCPU, "cuda": torch._C.DispatchKey.AutocastCUDA}
+_MOVES = frozenset(["to", "_to_copy", "copy_", "type_as"])
+_NARROWED = frozenset(["conv1d", "conv2d", "conv3d"])
+_WIDENED = frozenset(["cross_entropy_loss", "nll_loss_nd", "ctc_loss"])
 
 # For each kind of device, the type that autocast computes in, or None if it is off.
 State: TypeAlias = tuple[torch.dtype | None, ...]
@@ -49,13 +54,31 @@ def _casts_inside(op: Any, kind: str) -> bool:
     return is_composite(op) and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _KEYS[kind])
 
 
-def inside(op: Any, device: torch.device) -> AbstractContextManager[None]:
-    """In `__torch_dispatch__`, set autocast as it is for the operators that `op` calls on `device`."""
+def inside(op: Any, args: Any, kwargs: Any) -> AbstractContextManager[None]:
+    """In `__torch_dispatch__`, set autocast as it is for the operators that `op` calls."""
+    device = result_device(args, kwargs)
+    with torch._C._RestorePythonTLSSnapshot():
+        outside, casts_cuda = state(), torch.is_autocast_enabled("cuda")
+    if casts_cuda and device.type == "cuda" and op.overloadpacket.__name__ not in _MOVES:
+        floats = (x for x in items_of(torch.Tensor, args) if x.is_floating_point() and x.ndim)
+        if any(x.is_cpu for x in floats):
+            raise DeviceError(
+                "autocast converts only the operands that are on the card, but one is on the CPU.\n"
+                'Move the batch with x.to("cuda"), which may be done inside the function.'
+            )
     if not _casts_inside(op, device.type):
         return set_to(OFF)
-    with torch._C._RestorePythonTLSSnapshot():
-        outside = state()
     return set_to(tuple(dtype if kind == device.type else None for kind, dtype in zip(_KEYS, outside, strict=True)))
+
+
+def operand_type(op: Any) -> torch.dtype | None:
+    """Return the type to which CUDA's autocast would convert floats inside an operator that a rule takes whole."""
+    if not torch.is_autocast_enabled("cuda"):
+        return None
+    name = op.overloadpacket.__name__
+    if name in _WIDENED or name.lstrip("_").startswith("upsample_"):
+        return torch.float32
+    return torch.get_autocast_dtype("cuda") if name in _NARROWED else None
 
 
 def product_type() -> DType | None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gradkiln._errors import ArgumentError, DeviceError, DTypeError, UsageError
+from gradkiln._errors import ArgumentError, DeviceError, DTypeError, MissingPackageError, UsageError
 from gradkiln._lru import LruCache
 from gradkiln.frontends.torch import autocast
 from gradkiln.frontends.torch.function import global_modes
@@ -39,7 +39,12 @@ def compile_graph(
         given = f"mode={mode!r}" if mode else f"options={options!r}"
         raise ArgumentError(f'the backend "gradkiln" has no modes, and only the option "device", but got {given}.')
     cards = (card_of(x.device) for x in example_inputs if isinstance(x, torch.Tensor))
-    return _CompiledGraph(graph, as_device((options or {}).get("device") or next(filter(None, cards), "cpu"))).__call__
+    try:
+        card = next(filter(None, cards), None)
+    except (DeviceError, MissingPackageError) as error:
+        _warn_of_fallback(error.args[0])
+        return graph.forward
+    return _CompiledGraph(graph, as_device((options or {}).get("device") or card or "cpu")).__call__
 
 
 @dataclass(eq=False)

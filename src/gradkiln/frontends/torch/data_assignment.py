@@ -66,6 +66,11 @@ class DataAssignments:
             if self._is_own_memory(tensor, new):
                 return
             self._require_unwritten(self._latest.pop(id(tensor), None))
+            if any(
+                self._root(done.new) is self._root(new) and _overlap(tracer, done.new, new)
+                for done in self._latest.values()
+            ):
+                raise UsageError(_SHARED)
             if not isinstance(tensor, TracedTensor):
                 self._first_memory.setdefault(id(tensor), self._separate_views(tensor))
         # A traced tensor leaves its old memory, which its views keep. A real one has no other memory to move to.
@@ -122,6 +127,12 @@ class DataAssignments:
             if _outlives_call(self._root(done.new)):
                 raise UsageError(_SHARED)
             self._tracer.trace.observer.guards.expect("a tensor's memory", partial(_leave_memory, done.target))
+
+
+def _overlap(tracer: Tracing, *tensors: torch.Tensor) -> bool:
+    """Return whether views of one tensor span some of the same memory, as the parts of a flat vector do not."""
+    layouts = [tracer.value_of(x).layout for x in tensors]
+    return max(x.offset for x in layouts) < min(x.offset + x.span for x in layouts)
 
 
 def _outlives_call(root: Tensor) -> bool:

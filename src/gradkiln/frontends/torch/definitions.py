@@ -28,7 +28,30 @@ def _tensor_split(x: torch.Tensor, places: torch.Tensor, dim: int = 0) -> Any:
     return x.tensor_split([int(place) for place in places] if places.ndim else int(places), dim)
 
 
+def _with_bias(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return gates if bias is None else gates + bias
+
+
+# PyTorch's cells call the next two on a card. Their last result is read only by its own backward pass.
+
+
+def _lstm_gates(x: torch.Tensor, h: torch.Tensor, c: torch.Tensor, x_bias: Any = None, h_bias: Any = None) -> Any:
+    write, forget, candidate, read = (_with_bias(x, x_bias) + _with_bias(h, h_bias)).chunk(4, 1)
+    c = forget.sigmoid() * c + write.sigmoid() * candidate.tanh()
+    return read.sigmoid() * c.tanh(), c, c.new_zeros(0)
+
+
+def _gru_gates(x: torch.Tensor, h: torch.Tensor, state: torch.Tensor, x_bias: Any = None, h_bias: Any = None) -> Any:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = (
+        _with_bias(*p).chunk(3, 1) for p in ((x, x_bias), (h, h_bias))
+    )
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (x_keep + h_keep).sigmoid() * (state - new), state.new_zeros(0)
+
+
 DEFINITIONS: dict[Any, Callable[..., Any]] = {
+    aten._thnn_fused_gru_cell.default: _gru_gates,
+    aten._thnn_fused_lstm_cell.default: _lstm_gates,
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.polygamma_.default: lambda x, n: x.copy_(x.polygamma(n)),  # Its functional form takes n first.
     aten.tensor_split.tensor_indices_or_sections: _tensor_split,

@@ -118,6 +118,8 @@ class Dispatcher:
         rule = rule_for(op)
         if rule is None or schemas.outputs_of(op) or _is_complex((args, kwargs)):
             return NotImplemented
+        if dtype := autocast.operand_type(op):
+            args = map_nested(partial(self._autocast, dtype), args)
         layouts = _view_layouts(op, args, kwargs) if rule.uses_meta else None
         if _is_complex(layouts):
             return NotImplemented
@@ -131,6 +133,10 @@ class Dispatcher:
             device = result_device(args, kwargs)
             layouts = map_nested(lambda x: TracedValue.dense(x, device).layout if isinstance(x, Tensor) else x, found)
         return conformed(op, found, layouts, operands)
+
+    def _autocast(self, dtype: torch.dtype, x: Any) -> Any:
+        is_cast = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype not in (dtype, torch.float64)
+        return self(aten._to_copy.default, [x], {"dtype": dtype}) if is_cast else x
 
     def _call_rule(self, rule: Rule, args: Any, kwargs: Any, layouts: Any) -> Any:
         def ours(value: Any) -> Any:
@@ -150,8 +156,7 @@ class Dispatcher:
             return NotImplemented
         call = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
         try:
-            with _without_cudnn():
-                return self._decomposed(op, call, args, kwargs)
+            return self._decomposed(op, call, args, kwargs)
         except DataDependenceError as error:
             # Some operators read values only to check them or to skip work, and have results of a fixed shape.
             if schemas.written_by(op) or op.is_view or not _has_tensor_results(op, args, kwargs):
@@ -244,17 +249,6 @@ def _require_dense(kwargs: dict[str, Any]) -> None:
         raise DTypeError(
             f"gradkiln has only dense tensors, but the code asks for one of the layout {kwargs['layout']}."
         )
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Make PyTorch's definitions call the operators that they do on the CPU, and not cuDNN's own."""
-    was_enabled = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_cudnn_enabled(was_enabled)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ _functorch, _autograd = torch._C._functorch, torch._C._autograd
 
 
 @contextmanager
-def modes_for_tracing(*, grad: bool) -> Iterator[None]:
+def modes_for_tracing(*, grad: bool, on_card: bool) -> Iterator[None]:
     """Set the modes for a trace. A graph from Dynamo enters modes by plain calls, so an error would leave them on."""
     with ExitStack() as stack:
         # Libraries ask `torch.compiler.is_compiling()` before they look at a tensor's values to take a short cut.
@@ -28,6 +28,9 @@ def modes_for_tracing(*, grad: bool) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(autocast.set_to(autocast.state()))
+        if on_card:  # Without cuDNN, PyTorch calls the operators that it does on the CPU, and moves no weights.
+            stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+            torch._C._set_cudnn_enabled(False)
         stack.callback(_leave_autocast_blocks, _autocast_depth())
         stack.callback(_functorch.pop_dynamic_layer_stack_and_undo_to_depth, _functorch.get_dynamic_layer_stack_depth())
         if _autograd._saved_tensors_hooks_is_enabled():

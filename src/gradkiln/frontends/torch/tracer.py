@@ -18,7 +18,7 @@ from gradkiln.frontends.torch import autocast, causal_hint, concrete, function_c
 from gradkiln.frontends.torch.data_assignment import DataAssignments
 from gradkiln.frontends.torch.dispatch import Dispatcher
 from gradkiln.frontends.torch.keys import global_keys
-from gradkiln.frontends.torch.layouts import items_of, result_device
+from gradkiln.frontends.torch.layouts import items_of
 from gradkiln.frontends.torch.modes import has_custom_saving, modes_for_tracing, script_guard
 from gradkiln.frontends.torch.state import TorchState
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
@@ -55,7 +55,9 @@ class Tracer:
             with recording():  # Nothing here needs guards.
                 stack.enter_context(_one_at_a_time.lock)
                 stack.enter_context(function_calls.diverted(self))
-                stack.enter_context(modes_for_tracing(grad=grad))
+                stack.enter_context(
+                    modes_for_tracing(grad=grad, on_card=getattr(self.trace.device, "type", "") == "cuda")
+                )
                 stack.enter_context(_FunctionMode(self))
                 stack.enter_context(self.intercepting())
             yield
@@ -99,7 +101,7 @@ class Tracer:
             self.assignments.note_reads(items_of(TracedTensor, args))
             if self.trace.observer and torch.is_grad_enabled() and has_custom_saving():
                 raise UsageError(_SAVING)
-            with autocast.inside(op, result_device(args, kwargs)):
+            with autocast.inside(op, args, kwargs):
                 result = self._dispatcher(op, args, kwargs)
             if op.is_view:
                 self.assignments.note_views(items_of(TracedTensor, result))
