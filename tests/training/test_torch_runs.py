@@ -44,7 +44,7 @@ def interrupted(run, folder, *, after, method="step"):
 
 
 def test_every_kind_of_run_resumes_inside_an_epoch_in_a_new_process(tmp_path):
-    expected = {name: made(name).fit() for name in sample(RUNS, 2)}
+    expected = {name: made(name).fit() for name in sample(RUNS, 4)}
     for name in expected:
         interrupted(made(name), tmp_path / name, after=5)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

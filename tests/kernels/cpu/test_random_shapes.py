@@ -20,7 +20,7 @@ COUNTS = {
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [(family, seed) for family in FAMILIES for seed in sample(seeds(COUNTS[family]), 3)]
+    ("family", "seed"), [(family, seed) for family in FAMILIES for seed in sample(seeds(COUNTS[family]), 7)]
 )
 def test_agrees_with_pytorch(family, seed):
     function, arrays = FAMILIES[family](seed)

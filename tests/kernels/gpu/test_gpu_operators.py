@@ -39,7 +39,7 @@ def test_records_agree_with_pytorch(name):
     compare(RECORDS[name].function, *RECORDS[name].arrays, device=gpu_like(list(RECORDS).index(name)), eager=False)
 
 
-@pytest.mark.parametrize(("family", "seed"), [(family, seed) for family in FAMILIES for seed in seeds(2)])
+@pytest.mark.parametrize(("family", "seed"), [(family, seed) for family in FAMILIES for seed in sample(seeds(2), 2)])
 def test_random_shapes_agree_with_pytorch(family, seed):
     function, arrays = FAMILIES[family](seed)
     compare(function, *arrays, device=gpu_like(seed), eager=False)
