@@ -90,7 +90,7 @@ class CardStorage(Storage):
     @property
     def array(self) -> Array:
         """A copy of the elements. It is read-only, since a write would not reach the card."""
-        array = array_of(self.tensor).view()
+        array = array_of(self.tensor)
         array.flags.writeable = False
         return array
 

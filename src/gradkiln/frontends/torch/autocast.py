@@ -56,9 +56,11 @@ def _casts_inside(op: Any, kind: str) -> bool:
 
 def inside(op: Any, args: Any, kwargs: Any) -> AbstractContextManager[None]:
     """In `__torch_dispatch__`, set autocast as it is for the operators that `op` calls."""
-    device = result_device(args, kwargs)
     with torch._C._RestorePythonTLSSnapshot():
         outside, casts_cuda = state(), torch.is_autocast_enabled("cuda")
+    if outside == OFF:
+        return set_to(OFF)
+    device = result_device(args, kwargs)
     if casts_cuda and device.type == "cuda" and op.overloadpacket.__name__ not in _MOVES:
         floats = (x for x in items_of(torch.Tensor, args) if x.is_floating_point() and x.ndim)
         if any(x.is_cpu for x in floats):

@@ -8,11 +8,13 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
 from gradkiln._errors import UsageError
 from gradkiln.frontends.torch.gradients import Tracing
+from gradkiln.frontends.torch.layouts import items_of
 from gradkiln.frontends.torch.strided import strided_view
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.tensors.context import gradient_mode
@@ -47,9 +49,11 @@ class DataAssignments:
     def note_views(self, views: Iterable[TracedTensor]) -> None:
         self._views_of_state += (weakref.ref(x) for x in views if isinstance(x._value.root.tensor, TorchTensor))
 
-    def note_reads(self, operands: Iterable[TracedTensor]) -> None:
+    def note_reads(self, args: Any) -> None:
         """Refuse to read the source of an assignment once its target has been written."""
-        for root in (x._value.root.tensor for x in operands) if self._latest else ():
+        if not self._latest:
+            return
+        for root in (x._value.root.tensor for x in items_of(TracedTensor, args)):
             for done in self._latest.values():
                 if done.source is root and self._versions(done.target, root)[0] != done.versions[0]:
                     raise UsageError(_SHARED)

@@ -98,7 +98,7 @@ class Tracer:
         with self.suspended():
             if op.namespace == "profiler":  # These only label a stretch of time, and take no tensor.
                 return op(*args, **kwargs)
-            self.assignments.note_reads(items_of(TracedTensor, args))
+            self.assignments.note_reads(args)
             if self.trace.observer and torch.is_grad_enabled() and has_custom_saving():
                 raise UsageError(_SAVING)
             with autocast.inside(op, args, kwargs):
