@@ -18,6 +18,7 @@ def compile(
     device: DeviceLike | None = None,
     split: SplitLike = 0,
     algorithms: PolicyLike | None = None,
+    dynamic: bool | None = None,
 ) -> Compiled:
     """Make a function or module run as one native program, which is compiled when a signature is first seen.
 
@@ -26,11 +27,14 @@ def compile(
     the axis for each argument by name or position, or None to leave it whole. `algorithms` is a `gk.dnn.Policy`, or an
     algorithm to pin.
 
+    An axis becomes a run-time size once it is seen to vary, so that one program serves all its lengths. With
+    `dynamic=True` it is one from the first call, and with False each shape gets a program of its own.
+
     A PyTorch module, or a method of one, is compiled for inference. It takes and returns what it does in PyTorch.
     """
     if not callable(fn):
         raise DTypeError(f"compile needs a function or a module, but got a {type(fn).__name__}.")
-    strategy = choose_strategy(fn, device, SplitAxes(split, fn), algorithms)
+    strategy = choose_strategy(fn, device, SplitAxes(split, fn), algorithms, dynamic)
     if is_from_torch(getattr(fn, "__self__", fn), "nn.Module"):
         from gradkiln.frontends.torch.strategy import TorchStrategy
 

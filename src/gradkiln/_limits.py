@@ -4,6 +4,7 @@ import math
 
 from gradkiln._dtypes import Shape
 from gradkiln._errors import ShapeError, UsageError
+from gradkiln.sizes.symbolic import traced_value
 
 # Compiler passes add a few axes of their own, and parts of NumPy allow only 32.
 MAX_DIMENSIONS = 24
@@ -20,7 +21,7 @@ MAX_VIEW_DEPTH = 256
 def require_possible(shape: Shape) -> None:
     if len(shape) > MAX_DIMENSIONS:
         raise ShapeError(f"a tensor can have at most {MAX_DIMENSIONS} dimensions, but this one has {len(shape):,}.")
-    if math.prod(filter(None, shape)) > MAX_ELEMENTS:
+    if math.prod(filter(None, map(traced_value, shape))) > MAX_ELEMENTS:
         raise ShapeError(f"a tensor can have at most 2**48 elements, so it cannot have the shape {shape}.")
 
 

@@ -12,6 +12,7 @@ from gradkiln.ops.concatenation import MAX_PARTS, concatenate_if_disjoint
 from gradkiln.ops.elementwise import add
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import Embed
+from gradkiln.sizes.dims import is_one, same_shape
 
 
 def gradients(
@@ -47,8 +48,8 @@ def _propagate(
     def collect(terms: Iterable[tuple[Node, Node | None]]) -> None:
         for node, term in terms:
             if term is not None and node in affected:
-                if term.shape != node.shape:  # `Expand` leaves this sum to autodiff.
-                    term = reduce("sum", term, [axis for axis, size in enumerate(node.shape) if size == 1])
+                if not same_shape(term.shape, node.shape):  # `Expand` leaves this sum to autodiff.
+                    term = reduce("sum", term, [axis for axis, size in enumerate(node.shape) if is_one(size)])
                 assert (term.shape, term.dtype) == (node.shape, node.dtype)
                 sums[node].add(term)
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from gradkiln.backends.backend import DeviceBackend
-from gradkiln.compiler.schedule import Schedule
+from gradkiln.compiler.schedule import MemoryBlock, Schedule
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node
 from gradkiln.graph.recurrence import End
@@ -61,10 +61,14 @@ class Compilation:
             if isinstance(item, Fusion):
                 lines.append(f"kernel {number}: {', '.join(names.get(x, x.op.name) for x in item.members)}")
         for node, live in self.lifetimes.items():
-            place = f"{live.nbytes} bytes at offset {self.schedule.arena.offsets[node]}"
+            place = _place(node, self.schedule.arena)
             end = f"kernel {live.last}" if live.last < len(self.kernels) else "the end"
             lines.append(f"buffer {names.get(node, node.op.name)}: {place}, live from kernel {live.first} to {end}")
         for node in self.saved:
-            place = f"{node.nbytes} bytes at offset {self.schedule.saved.offsets[node]}"
+            place = _place(node, self.schedule.saved)
             lines.append(f"saved {names.get(node, node.op.name)}: {place}")
         return "\n".join(lines)
+
+
+def _place(node: Node, block: MemoryBlock) -> str:
+    return f"{node.nbytes} bytes" + (f" at offset {block.offsets[node]}" if block.nbytes else "")

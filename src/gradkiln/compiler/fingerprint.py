@@ -13,9 +13,10 @@ from gradkiln._version import LOADED_AT, VERSION
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node
 from gradkiln.ops.elementwise import Elementwise
+from gradkiln.sizes.symbolic import Symbolic, text_of
 
 # The source of these packages decides the generated code, so it is part of every hash.
-_PACKAGES = ("loops", "graph", "ops", "kernels", "backends", "compiler")
+_PACKAGES = ("sizes", "loops", "graph", "ops", "kernels", "backends", "compiler")
 _PRIMITIVE_TYPES = (int, bool, float, str, type(None))
 _dtype_name = cache(str)
 
@@ -28,7 +29,7 @@ def fingerprint(graph: Graph, numbers: Mapping[Node, int], context: str) -> str 
     """Return the hash, or None if the graph cannot be cached. `context` identifies the backend's target."""
     if _compiler_digest() is None:
         return None
-    lines: list[Any] = [_compiler_digest(), context, graph.fused, graph.saves]
+    lines: list[Any] = [_compiler_digest(), context, graph.fused, graph.saves, graph.scope and graph.scope.description]
     ops: dict[int, str] = {}
     try:
         for node in numbers:
@@ -63,6 +64,8 @@ def _compiler_digest() -> str | None:
 def _serialized(value: Any) -> str:
     if type(value) in _PRIMITIVE_TYPES or isinstance(value, np.generic | np.dtype):
         return repr(value)
+    if isinstance(value, Symbolic):
+        return text_of(value)
     if isinstance(value, tuple):
         return f"({','.join(map(_serialized, value))})"
     if isinstance(value, Elementwise):

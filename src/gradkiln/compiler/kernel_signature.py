@@ -10,6 +10,7 @@ from gradkiln.kernels.fusion import Fusion, owner_of
 from gradkiln.loops.index import dense_strides
 from gradkiln.ops.tapes import Slot
 from gradkiln.ops.views import Copy, Slice
+from gradkiln.sizes.dims import is_dynamic
 
 
 @dataclass
@@ -58,7 +59,7 @@ def signature_of(fusion: Fusion, overwrites: Mapping[Node, Node], alignment: int
         if isinstance(op, Slice) and (x := node.inputs[0]) in fusion.reads and not isinstance(x.op, Slot):
             owner = owners[numbers[x]]
             shift = sum(map(operator.mul, op.starts, dense_strides(x.shape, x.layout))) * x.dtype.itemsize
-            if uses[x] == aliases[owner] == 1 and shift % alignment == 0:
+            if uses[x] == aliases[owner] == 1 and not is_dynamic(shift) and shift % alignment == 0:
                 shifts[owner] = shift
                 slices[node] = replace(op, starts=(0,) * len(op.starts))
     indices = {owner: index for index, owner in enumerate(aliases)}

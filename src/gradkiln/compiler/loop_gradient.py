@@ -84,7 +84,7 @@ def _use_saved(loop: Loop, back: Node, roots: Sequence[Node]) -> list[Node]:
     body = loop.body(wanted)
     for node in reversed(body):
         # Save a view's operands instead of the view, unless they take more memory.
-        if node in wanted and node.op.is_view and sum(x.nbytes for x in node.inputs) <= node.nbytes:
+        if node in wanted and node.op.is_view and sum(x.typical_nbytes for x in node.inputs) <= node.typical_nbytes:
             wanted.update(operand for operand in node.inputs if operand in loop)
     rows, next_states = RowAxes(loop.step, body), set(loop.states.values())
     new = {loop.step: back}

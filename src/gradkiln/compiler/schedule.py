@@ -1,12 +1,15 @@
 """The compiler's result: the commands to run, in order, and the offset of each buffer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from gradkiln._dtypes import int64
 from gradkiln.graph.graph import Graph
-from gradkiln.graph.node import Node, Origin
+from gradkiln.graph.node import Node, Operator, Origin
 from gradkiln.ops.host_call import HostCall
 from gradkiln.ops.tapes import Put
 from gradkiln.ops.views import Copy
+
+SIZE_TABLE = Node(Operator(), (), (), int64)
 
 
 @dataclass
@@ -53,11 +56,20 @@ class MemoryBlock:
 
     offsets: dict[Node, int]
     nbytes: int
+    # The bytes that are set aside for each buffer of run-time size.
+    capacities: dict[Node, int] = field(default_factory=dict)
+
+    def nbytes_of(self, node: Node) -> int:
+        return self.capacities.get(node, node.nbytes)
 
 
 @dataclass
 class Schedule:
-    """A compiled graph. Use its nodes only as names for memory: those read from the disk cache have no operands."""
+    """A compiled graph. Use its nodes only as names for memory: those read from the disk cache have no operands.
+
+    If the graph has run-time sizes, so may any count here. The buffers of `arena` and `saved` then have no room,
+    until a program places them for a capacity.
+    """
 
     graph: Graph
     # The inputs and state that the kernels read.
@@ -75,6 +87,10 @@ class Schedule:
     buffers: list[Node]
     # Maps each value that is written in place to the node that owns the memory.
     overwrites: dict[Node, Node]
+    # With run-time sizes, this has the first and last kernel that use each buffer of the arena.
+    live_ranges: dict[Node, tuple[int, int]] = field(default_factory=dict)
+    # The size tables of all kernels, end to end. Launches take their part as the argument `SIZE_TABLE`.
+    numbers: list[float] = field(default_factory=list)
 
     @property
     def launches(self) -> list[Launch]:

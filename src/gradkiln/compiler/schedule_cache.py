@@ -1,7 +1,8 @@
 """Keeps schedules in the disk cache, so that a program that was compiled before only has to be traced.
 
 An entry holds JSON, a zero byte, and the constants that the passes made, all compressed. Nodes are stored as numbers:
-those of the traced graph come first, then those that the passes made.
+those of the traced graph come first, then those that the passes made. Run-time sizes are stored as the source of a
+function that computes them from the graph's symbols.
 """
 
 from __future__ import annotations
@@ -18,10 +19,12 @@ import numpy as np
 
 from gradkiln.backends import code_cache
 from gradkiln.compiler.fingerprint import fingerprint
-from gradkiln.compiler.schedule import Jump, Launch, MemoryBlock, Schedule, display_name
+from gradkiln.compiler.schedule import SIZE_TABLE, Jump, Launch, MemoryBlock, Schedule, display_name
 from gradkiln.graph.graph import Check, Graph, Phase
 from gradkiln.graph.node import Node, Operator, Origin
 from gradkiln.ops.constants import Constant
+from gradkiln.sizes.dims import is_dynamic
+from gradkiln.sizes.evaluation import compiled, source_for
 
 # A smaller graph compiles too quickly to be worth caching, and larger constants would crowd the cache.
 _MIN_NODES = 100
@@ -41,7 +44,7 @@ class ScheduleCacheEntry:
 
     @staticmethod
     def of(graph: Graph, context: str | None) -> ScheduleCacheEntry | None:
-        nodes = dict.fromkeys([*graph.nodes(), *(state for phase in graph.phases for state in phase.writes)])
+        nodes = dict.fromkeys([*graph.nodes(), *(x for phase in graph.phases for x in phase.writes), SIZE_TABLE])
         numbers = {node: number for number, node in enumerate(nodes)}
         name = fingerprint(graph, numbers, context) if context and len(nodes) >= _MIN_NODES else None
         return ScheduleCacheEntry(f"s{name}", graph, numbers) if name else None
@@ -68,7 +71,8 @@ class ScheduleCacheEntry:
             "blocks": [(numbered(x.offsets), list(x.offsets.values()), x.nbytes) for x in blocks],
             "lists": list(map(numbered, (schedule.read, schedule.buffers))),
             "overwrites": (numbered(schedule.overwrites), numbered(schedule.overwrites.values())),
-            "sizes": (schedule.scratch_bytes, schedule.peak_of_live_bytes),
+            "sizes": (schedule.scratch_bytes, schedule.peak_of_live_bytes, schedule.numbers),
+            "live_ranges": (numbered(schedule.live_ranges), list(schedule.live_ranges.values())),
         }
         traced = {id(node.op): number for node, number in self._numbers.items()}
         arrays = []
@@ -82,14 +86,31 @@ class ScheduleCacheEntry:
 
         record["nodes"] = list(map(described, list(numbers)[len(self._numbers) :]))
         if sum(array.nbytes for array in arrays) <= _MAX_CONSTANT_BYTES:
-            pieces = [json.dumps(record, default=int).encode(), b"\0", *(array.tobytes() for array in arrays)]
+            pieces = [self._as_json(record).encode(), b"\0", *(array.tobytes() for array in arrays)]
             code_cache.write(self._name, zlib.compress(b"".join(pieces), 1))
+
+    def _as_json(self, record: dict[str, Any]) -> str:
+        """Return two lines: the source that computes the record's run-time sizes, and the record."""
+        sizes: dict[Any, int] = {}
+
+        def encoded(number: Any) -> Any:
+            return {"size": sizes.setdefault(number, len(sizes))} if is_dynamic(number) else int(number)
+
+        text = json.dumps(record, default=encoded)
+        return f"{json.dumps(self._graph.scope and source_for(self._graph.scope, sizes))}\n{text}"
+
+    def _from_json(self, lines: bytes) -> Any:
+        (source, text), scope = lines.split(b"\n"), self._graph.scope
+        if scope is None:
+            return json.loads(text)
+        sizes = compiled(json.loads(source), symbolic=True)(*scope.symbols.values())
+        return json.loads(text, object_hook=lambda fields: sizes[fields["size"]] if "size" in fields else fields)
 
     def read(self) -> Schedule | None:
         if (entry := code_cache.read(self._name)) is None:
             return None
         text, _, rest = zlib.decompress(entry).partition(b"\0")
-        record, constants, nodes = json.loads(text), io.BytesIO(rest), list(self._numbers)
+        record, constants, nodes = self._from_json(text), io.BytesIO(rest), list(self._numbers)
         for name, shape, dtype, order, origin in record["nodes"]:
             op, dtype = nodes[name].op if isinstance(name, int) else _Placeholder(name), np.dtype(dtype)
             if name is None:
@@ -115,8 +136,9 @@ class ScheduleCacheEntry:
         checks = [Check(nodes[failed], nodes[culprit], check.make_error) for (failed, culprit), check in pairs]
         arena, derived, saved = (MemoryBlock(keyed(keys, starts), size) for keys, starts, size in record["blocks"])
         read, buffers = map(nodes_at, record["lists"])
-        scratch, peak = record["sizes"]
+        scratch, peak, table = record["sizes"]
         overwrites = dict(zip(*map(nodes_at, record["overwrites"]), strict=True))
         graph = replace(self._graph, phases=phases, checks=checks)
         commands = list(map(decoded, record["commands"]))
-        return Schedule(graph, read, commands, arena, scratch, peak, derived, saved, buffers, overwrites)
+        spans = {node: (first, last) for node, (first, last) in keyed(*record["live_ranges"]).items()}
+        return Schedule(graph, read, commands, arena, scratch, peak, derived, saved, buffers, overwrites, spans, table)

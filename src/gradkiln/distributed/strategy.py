@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gradkiln._errors import UsageError
@@ -12,11 +13,11 @@ from gradkiln.distributed.ranks import Ranks, collective
 from gradkiln.distributed.shard import ShardSpec
 from gradkiln.distributed.shard_programs import ShardCache
 from gradkiln.distributed.sharding import Batch, SplitAxes
-from gradkiln.jit.cache import CompileOptions
 from gradkiln.jit.function import DRY_RUNS, CompiledFunction
 from gradkiln.jit.reachable import Reachable
 from gradkiln.jit.strategy import DeviceStrategy
 from gradkiln.jit.training_step import Objective, PendingBackward, TrainingStep
+from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.selection.chooser import checked_policy
 from gradkiln.runtime.selection.policy import Policy, PolicyLike
@@ -30,6 +31,7 @@ def choose_strategy(
     device: DeviceLike | None,
     split: SplitAxes,
     algorithms: PolicyLike | None,
+    dynamic: bool | None,
     ranks: Ranks | None = None,
 ) -> DeviceStrategy:
     """Return the strategy for the options of `gk.compile` or a trainer. The default device is that of `model`."""
@@ -37,16 +39,16 @@ def choose_strategy(
     policy = checked_policy(algorithms, devices[0])
     if len(devices) > 1 or ranks:
         return DataParallel(devices, ranks, split, policy)
-    return DeviceStrategy(None if device is None else devices[0], policy)
+    return DeviceStrategy(None if device is None else devices[0], policy, dynamic)
 
 
 class DataParallel(DeviceStrategy):
     """Splits each batch over devices and ranks. Each device has its own arena, and the update uses `arena`."""
 
     def __init__(self, devices: Sequence[Device], ranks: Ranks | None, split: SplitAxes, policy: Policy | None) -> None:
-        super().__init__(devices[0], policy)
+        super().__init__(devices[0], policy, False)
         self.devices, self.ranks, self.split, self.reducer = devices, ranks, split, AllReducer(devices)
-        self.shard_options = [CompileOptions(device, policy) for device in devices]
+        self.shard_options = [replace(self.options, device=device, arena=Arena()) for device in devices]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DataParallel, (self.devices, self.ranks, self.split, self.options.policy)

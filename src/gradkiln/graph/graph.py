@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from gradkiln._dtypes import DType, Shape
 from gradkiln.graph.node import Node, Operator, Order, ancestors, substitute
+from gradkiln.sizes.scope import SizeScope
 
 Role: TypeAlias = Literal["parameter", "buffer", "gradient", "optimizer", "tensor"]
 
@@ -66,6 +67,8 @@ class Graph:
     # If true, the values that one phase leaves for a later one are kept outside the arena, and are never overwritten.
     # Other runs can then come between the phases, and a later phase can be repeated.
     saves: bool = False
+    # The symbols of the graph's run-time sizes, if it has any.
+    scope: SizeScope | None = None
 
     @property
     def check_roots(self) -> list[Node]:

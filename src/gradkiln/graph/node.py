@@ -18,6 +18,8 @@ from gradkiln._errors import UsageError, current_layer
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position
 from gradkiln.loops.values import Value
+from gradkiln.sizes.dims import is_dynamic, is_one, typical
+from gradkiln.sizes.scope import checked_shape
 
 # Returns an operand's element at a position, by loading it or by computing it.
 Reader: TypeAlias = Callable[[Position], Value]
@@ -63,6 +65,11 @@ class Operator:
     def literal(self) -> str:
         """What a printed graph shows as the argument of an operator that has no operands."""
         return ""
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        """The settings that may be run-time sizes, and that neither the result's shape nor the operands' show."""
+        return ()
 
     def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
         """Compute the result in NumPy."""
@@ -161,10 +168,12 @@ class Node:
         order: Order | None = None,
         origin: Origin | None = None,
     ) -> None:
+        if type(size := math.prod(shape)) is not int:
+            size = math.prod(shape := checked_shape(tuple(shape)))
         self.op: Final = op
         self.inputs: Final = tuple(inputs)
         self.shape: Final[Shape] = tuple(shape)
-        self.size: Final = math.prod(shape)
+        self.size: Final = size
         self.dtype: Final = dtype
         self.order: Final = order
         self.origin: Final = origin or _shared_origin(current_layer.get(), _in_backward.get())
@@ -173,6 +182,20 @@ class Node:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def typical_size(self) -> int:
+        """The number of elements that heuristics assume, if that is known only at run time."""
+        return typical(self.size)
+
+    @property
+    def typical_nbytes(self) -> int:
+        return typical(self.size) * self.dtype.itemsize
+
+    @property
+    def uses_sizes(self) -> bool:
+        """Whether the node can differ between run-time sizes, although its operands do not."""
+        return is_dynamic(self.size, *self.op.numbers)
 
     @property
     def layout(self) -> Order:
@@ -191,7 +214,7 @@ class Node:
 
 
 def innermost_axis(shape: Shape, layout: Order) -> int | None:
-    return next((axis for axis in reversed(layout) if shape[axis] != 1), None)
+    return next((axis for axis in reversed(layout) if not is_one(shape[axis])), None)
 
 
 @contextmanager
@@ -244,7 +267,7 @@ def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
 
 @lru_cache(maxsize=1024)
 def same_axes(shape: Shape) -> AxisMap:
-    return tuple(axis if size != 1 else None for axis, size in enumerate(shape))
+    return tuple(None if is_one(size) else axis for axis, size in enumerate(shape))
 
 
 def compose(first: AxisMap | None, second: AxisMap | None) -> AxisMap | None:

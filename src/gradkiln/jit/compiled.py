@@ -27,6 +27,11 @@ class Compiled:
         """Make each copy compile its own programs, with memory of its own."""
         return Compiled, (self.__wrapped__, copy(self._strategy), self._name)
 
+    @property
+    def compilations(self) -> int:
+        """How many programs the function has compiled, or loaded from the disk cache."""
+        return self._strategy.options.counter.compilations
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if compiling():
             return self.__wrapped__(*args, **kwargs)

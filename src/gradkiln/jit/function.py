@@ -23,6 +23,7 @@ from gradkiln.runtime.device import Device
 from gradkiln.runtime.program import Program
 from gradkiln.runtime.report import Plan, Profile
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.shapes import SymbolicShapes
 from gradkiln.tensors.generator import Generator
 from gradkiln.tensors.tensor import Tensor
 
@@ -72,6 +73,8 @@ class Specialization:
     replayable: bool
     # For a shard's program this is its `ShardLayout`, and otherwise None.
     layout: Any
+    # The shapes of the array arguments, and the guards on their run-time sizes.
+    shapes: SymbolicShapes
 
 
 @dataclass(eq=False)
@@ -81,6 +84,8 @@ class ProgramCall:
     specialization: Specialization
     leaves: list[Any]
     data: list[Any]
+    # The value of each of the program's run-time sizes.
+    symbols: tuple[int, ...] = ()
 
     @property
     def program(self) -> Program:
@@ -94,7 +99,7 @@ class ProgramCall:
         found = self.specialization
         inputs, ticket = found.generator.begin_call(self.inputs, True) if found.generator else (self.inputs(), None)
         try:
-            outputs = map(Tensor._from_storage, found.program.run(inputs))
+            outputs = map(Tensor._from_storage, found.program.run(inputs, symbols=self.symbols))
         except BaseException:
             if found.generator:
                 found.generator.undo_call(ticket)
@@ -102,6 +107,8 @@ class ProgramCall:
         if found.structure is None and found.leaves[0] is Tensor and not found.mutated:
             return next(outputs)  # This is the fast path for a single tensor.
         leaves = [next(outputs) if leaf is Tensor else leaf for leaf in found.leaves]
+        if self.symbols:
+            leaves = list(map(found.program.sizes(self.symbols).of, leaves))
         for number, output in zip(found.mutated, outputs, strict=True):
             self.leaves[number].copy_(output)
         return pytree.unflatten(found.structure, iter(leaves))
@@ -112,10 +119,10 @@ class ProgramCall:
         return self.program.bound({slot: storage_of(parameter) for parameter, slot in slots.items()})
 
     def plan(self, also_held: Sequence[Storage] = ()) -> Plan:
-        return self.program.plan(also_held)
+        return self.program.plan(also_held, self.symbols)
 
     def profile(self) -> Profile:
-        return self.program.profile(self.inputs())
+        return self.program.profile(self.inputs(), self.symbols)
 
     def submit(self, on_success: Callable[[], None] | None = None) -> queues.RunFuture:
         if self.specialization.mutated:
@@ -125,7 +132,7 @@ class ProgramCall:
     def _on_copies(self) -> Callable[[], Any]:
         generator = self.specialization.generator
         inputs = copy_inputs(generator.begin_call(self.inputs, True)[0] if generator else self.inputs())
-        return ProgramCall(replace(self.specialization, feeds=[], generator=None), [], inputs).run
+        return ProgramCall(replace(self.specialization, feeds=[], generator=None), [], inputs, self.symbols).run
 
 
 def enqueue(
@@ -145,7 +152,7 @@ def enqueue(
     """
     try:
         advances = bool(on_success or calls[0].specialization.generator)
-        must_wait = advances and any_of(not call.program.will_succeed(call.inputs()) for call in calls)
+        must_wait = advances and any_of(not call.program.will_succeed(call.inputs(), call.symbols) for call in calls)
     except Exception as error:
         return queues.submit(devices, queues.AccessSet(), partial(_raise, error))
     if must_wait:

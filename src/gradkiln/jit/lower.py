@@ -7,6 +7,7 @@ from typing import Any
 from gradkiln.graph.graph import Graph, Phase
 from gradkiln.graph.node import Node
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.scope import SizeScope
 from gradkiln.tensors.context import Trace
 
 
@@ -28,10 +29,14 @@ def is_frozen(storage: Storage, changes: bool, *, constant: bool = False) -> boo
     return (constant or (storage.role in ("parameter", "buffer") and not is_shared)) and not changes
 
 
-def lower(trace: Trace, outputs: list[Node], extension: Extension) -> tuple[Graph, dict[Node, Storage]]:
+def lower(
+    trace: Trace, outputs: list[Node], extension: Extension, scope: SizeScope | None = None
+) -> tuple[Graph, dict[Node, Storage]]:
     """Return the graph of a trace, and the storage of each of its state inputs."""
     changing = {*trace.writes, *extension.trained}
     states = {node: storage for storage, node in trace.states.items()}
     frozen = frozenset(node for node, storage in states.items() if is_frozen(storage, storage in changing))
     first = Phase(outputs, {trace.states[storage]: value for storage, value in trace.writes.items()})
-    return Graph([first, *extension.later_phases], trace.checks, frozen=frozen), states
+    return Graph(
+        [first, *extension.later_phases], trace.checks, frozen=frozen, scope=scope if scope and scope.symbols else None
+    ), states

@@ -82,9 +82,8 @@ def checked_lengths(lengths: Any, steps: int, batch: int) -> Tensor:
 
 
 def _common_size(what: str, tensors: Sequence[Tensor], axis: int, meaning: str) -> int:
-    sizes = {x.shape[axis] if x.ndim > axis else None for x in tensors}
-    size = sizes.pop()
-    if sizes or size is None:
+    size, *others = (x.shape[axis] if x.ndim > axis else None for x in tensors)
+    if size is None or any(other != size for other in others):
         raise ShapeError(f"{what} must have {meaning}, but the shapes are {[x.shape for x in tensors]}.")
     return size
 

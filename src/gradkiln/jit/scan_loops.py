@@ -16,6 +16,7 @@ from gradkiln.ops.batch_split import split_as
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.scan import RowAxes, at_step, zero_where_not_run
 from gradkiln.ops.views import distinct, reshape
+from gradkiln.sizes.dims import is_one
 from gradkiln.tensors.context import active, recording
 from gradkiln.tensors.creation import arange, zeros, zeros_like
 from gradkiln.tensors.functions import stack, where
@@ -69,7 +70,7 @@ def record_loop(cell: Cell, states: list[Tensor], xs: list[Tensor], lengths: Ten
         # The batch then counts as a single row, whose length is that of the longest sequence.
         with split_as(None):
             longest = lengths.max().view(1)
-        results = _record(_masked(cell, lengths), states, [*xs, arange(len(xs[0]))], longest, reverse)
+        results = _record(_masked(cell, lengths), states, [*xs, arange(xs[0].shape[0])], longest, reverse)
     assert results is not None
     return results
 
@@ -108,7 +109,7 @@ def _record(
     initial, sequences = ([x._as_node(trace) for x in group] for group in (states, xs))
     step = Node(LoopStep(count, reverse), limits, (), int64)
     # A batch of one row needs no row axis, since the loop ends when that row does.
-    row_axis = 0 if limits and limits[0].size > 1 else None
+    row_axis = 0 if limits and not is_one(limits[0].size) else None
     carries = [carried(first, step, row_axis) for first in initial]
     known_checks = len(trace.checks)
 

@@ -1,6 +1,6 @@
 """Separates a call's arguments into the signature that a program is specialized on and the data that it is fed."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
@@ -13,6 +13,7 @@ from gradkiln.jit import pytree
 from gradkiln.jit.guards.conditions import is_scalar
 from gradkiln.jit.guards.modules import GuardedModule
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.symbolic import traced_value
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.host import as_array, is_array
 from gradkiln.tensors.storage_lookup import value_of
@@ -71,6 +72,7 @@ def plain_array_key(argument: Any) -> tuple[Shape, DType] | None:
 def classify(leaf: Any) -> tuple[Hashable, Any]:
     """Return a leaf's key in the signature, and the value to feed. That value is None for a static argument."""
     if type(leaf) is not np.ndarray:
+        leaf = traced_value(leaf)
         if isinstance(leaf, float | np.floating):
             return "a float", float(leaf)
         if leaf is None or isinstance(leaf, int | str | np.generic | np.dtype):
@@ -95,6 +97,18 @@ def classify(leaf: Any) -> tuple[Hashable, Any]:
     array = as_array(leaf)
     # All floats are converted to the trace's float type. NumPy gives bfloat16 the kind "V".
     return ("an array", array.shape, "of floats" if array.dtype.kind in "fV" else array.dtype), array
+
+
+def shapes_of(data: Iterable[Any]) -> tuple[Shape, ...]:
+    """Return the shape of each array among the values that `classify` gives."""
+    return tuple([value.shape for value in data if value is not None and type(value) is not float])
+
+
+def without_shapes(signature: Signature, data: Sequence[Any], pattern: Hashable) -> Signature:
+    """Return the signature of all calls whose shapes match a pattern."""
+    pairs: Iterable[tuple[Any, Any]] = zip(signature[1], data, strict=True)
+    keys = [key if value is None or type(value) is float else (key[0], *key[2:]) for key, value in pairs]
+    return signature[0], (*keys, pattern), signature[2]
 
 
 def user_attributes(argument: Any) -> dict[str, Any]:

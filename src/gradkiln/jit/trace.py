@@ -20,6 +20,7 @@ from gradkiln.jit.guards.observer import Observer
 from gradkiln.jit.lower import Extension
 from gradkiln.ops.elementwise import cast
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.scope import SizeScope
 from gradkiln.tensors.context import Trace, gradient_mode, recording
 from gradkiln.tensors.host import is_array
 from gradkiln.tensors.tensor import Tensor, as_tensor
@@ -64,14 +65,18 @@ def trace_call(
     observer: Observer | None = None,
     undo: bool = False,
     extend: Callable[[Trace, Any], Extension] | None = None,
+    scope: SizeScope | None = None,
 ) -> TracedCall:
     """Record one call of `function`. `structure` and `leaves` are its flattened `(args, kwargs)`.
 
     `observer` collects the guards. With `undo`, it also restores the module attributes that the function sets.
     `extend` receives the function's result and records more, such as gradients and the optimizer's update.
+    If the placeholders have run-time sizes, `scope` has their symbols. A trace that fails may then be repeated, so it
+    restores everything that the observer has seen it change.
     """
+    observing, tracing = observer.observing(trace) if observer else nullcontext(), scope and scope.tracing()
     try:
-        with observer.observing(trace) if observer else nullcontext(), recording(trace), gradient_mode(True):
+        with observing, tracing or nullcontext(), recording(trace), gradient_mode(True):
             traced = _call(trace, function, structure, leaves)
             traced.written = list(trace.written)
             if extend:
@@ -79,7 +84,9 @@ def trace_call(
                 with recording():
                     traced.extension = extend(trace, traced.result)
     except BaseException:
-        if observer and undo:
+        if observer and scope and scope.symbols:
+            observer.restore()
+        elif observer and undo:
             with suppress(Error):
                 observer.finish(undo=True)
         raise

@@ -8,6 +8,7 @@ from typing import Protocol
 from gradkiln.graph.node import Node, Operator, Order
 from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.loops.builder import Builder
+from gradkiln.sizes.dims import typical
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,10 @@ class KernelOp(Operator):
 
     def order(self, node: Node) -> Order | None:
         return self.layout or tuple(range(len(node.shape)))
+
+    def passes_over(self, node: Node, operand: int, times: float = 1) -> float:
+        """Return `reads` for an operand of which each element is read this many times."""
+        return typical(times) * node.inputs[operand].typical_size / node.typical_size
 
     def partial_count(self, node: Node, reduced: tuple[int, ...]) -> int | None:
         """Return how many partial results a fused reduction over `reduced` leaves, or None if it cannot be fused."""

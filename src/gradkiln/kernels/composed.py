@@ -95,7 +95,7 @@ def _matrices(x: Node) -> Node:
 
 def _product(a: Node, b: Node) -> Node:
     """Multiply stacks of matrices. A stack of one becomes a plain matmul, which has the most algorithms."""
-    if a.shape[0] > 1:
+    if a.shape[0] != 1:
         return matmul(a, b)
     return reshape(matmul(reshape(a, a.shape[1:]), reshape(b, b.shape[1:])), (1, a.shape[1], b.shape[2]))
 

@@ -110,7 +110,7 @@ class FusedBody:
         slots, shift, number_at = tape.shape[0], node.op.shift, at if number.shape else ()
         slot = self.value(number, number_at)
         # A tape of one or two slots is a ring buffer.
-        slot = (slot + shift) & (slots - 1) if slots <= 2 else slot + shift
+        slot = (slot + shift) & (slots - 1) if slots in (1, 2) else slot + shift
         index = self.k.memoize((number, number_at, slots, shift), lambda: slot.as_index(0, slots - 1))
         return offset_in(tape, (index, *at))
 
@@ -166,4 +166,4 @@ def offset_in(node: Node, at: Position) -> Index:
 def strides_along(node: Node, axes: AxisMap) -> dict[int | None, int]:
     """Return the node's stride, in elements, along each domain axis that it follows."""
     strides = dense_strides(node.shape, node.layout)
-    return {axis: stride for axis, stride, size in zip(axes, strides, node.shape, strict=True) if size > 1}
+    return {axis: stride for axis, stride, size in zip(axes, strides, node.shape, strict=True) if size != 1}

@@ -76,7 +76,7 @@ def tiled_matmul(lowerings: GemmLowerings, node: Node, frozen: Container[Node]) 
 def is_column_major(node: Node) -> bool:
     """Return whether the result is stored column-major, so that B.T @ A.T is the GEMM to compute."""
     a, b = node.inputs[:2]
-    return len(a.shape) == len(b.shape) and node.innermost == len(node.shape) - 2 and node.shape[-1] > 1
+    return len(a.shape) == len(b.shape) and node.innermost == len(node.shape) - 2 and node.shape[-1] != 1
 
 
 def gate_numbers(fusion: Fusion) -> dict[Node, int]:

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 
 from gradkiln._dtypes import DType, int32, int64
 from gradkiln.loops import kernel as ir
-from gradkiln.loops.index import Atom, Index, IndexLike, Position, as_index, ceil_div, lane, unravel
+from gradkiln.loops.index import ZERO, Atom, Index, IndexLike, Position, as_index, ceil_div, lane, unravel
 from gradkiln.loops.kernel import Buffer, Register
 from gradkiln.loops.values import Value, all_of, index_value, literal, select, splat, within
+from gradkiln.sizes.dims import is_dynamic, known_divisor, lower_bound, upper_bound
 
 T = TypeVar("T")
 
@@ -58,6 +59,10 @@ class Builder:
         step = numbers[1] - numbers[0] if len(numbers) > 1 else 0
         if all(number == numbers[0] + step * i for i, number in enumerate(numbers)):
             return which * step + numbers[0]
+        if is_dynamic(*numbers):
+            self.kernel.numbers += numbers
+            entry = self.load(self.kernel.size_table, which + len(self.kernel.numbers) - len(numbers))
+            return entry.as_index(min(map(lower_bound, numbers)), max(map(upper_bound, numbers)))
         table = Buffer(int32 if max(map(abs, numbers)) < 2**31 else int64, "table", contents=tuple(numbers))
         return self.load(table, which).as_index(min(numbers), max(numbers))
 
@@ -71,12 +76,13 @@ class Builder:
         return result
 
     def store(self, buffer: Buffer, offset: IndexLike, value: Value) -> None:
-        assert value.dtype == buffer.dtype and self._mask is None
+        assert value.dtype == buffer.dtype
         offset = as_index(offset)
         if self._prefetch_only:
             self._prefetch(buffer, offset)
         else:
-            self._block.append(ir.Store(splat(value, offset.lanes), buffer, offset))
+            mask = self._mask if offset.lanes > 1 else None
+            self._block.append(ir.Store(splat(value, offset.lanes), buffer, offset, mask))
 
     @contextmanager
     def prefetch_only(self) -> Iterator[None]:
@@ -140,7 +146,7 @@ class Builder:
         """Emit a loop whose iterations run in order."""
         start, stop = as_index(start), as_index(stop)
         high = stop.high - 1
-        if high < start.low:
+        if start.is_at_least(stop.high):
             return
         if stop - start == Index(1):
             with self._inside(self._block):
@@ -160,13 +166,27 @@ class Builder:
             for rest in self.grid(extents[1:]):
                 yield (first, *rest)
 
-    def vectors(self, count: int, width: int) -> Iterator[Index]:
-        """Cover `0..count` with a loop over whole vectors, then one narrower vector for the rest."""
-        for block in self.serial(0, count // width):
+    def vectors(self, count: IndexLike, width: int) -> Iterator[Index]:
+        """Cover `0..count` with a loop over whole vectors, then one narrower vector for the rest.
+
+        A rest that is known only at run time gets a whole vector, whose loads and stores are masked. See `active`.
+        """
+        blocks, rest = as_index(count) // width, as_index(count) % width
+        for block in self.serial(0, blocks):
             yield block * width + lane(width)
-        if count % width:
+        if rest.terms or is_dynamic(rest.constant):
+            assert self._mask is None
+            with self.when(index_value(rest) > 0):
+                self._mask = index_value(lane(width)).astype(int32) < index_value(rest).astype(int32)
+                yield blocks * width + lane(width)
+                self._mask = None
+        elif rest.constant:
             with self._inside(self._block):
-                yield lane(count % width) + count // width * width
+                yield lane(rest.constant) + blocks * width
+
+    def active(self, value: Value, fill: float) -> Value:
+        """Return a vector with `fill` in the lanes that the last vector of `vectors` has masked."""
+        return value if self._mask is None else select(self._mask, value, fill)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -188,8 +208,16 @@ class Builder:
         self._block.append(branch)
         self._block = branch.body
 
-    def block(self, number: Index, size: int, length: int) -> Iterator[tuple[Index, int]]:
-        """Cut `size` into blocks of `length`, and yield one's start and length. A short last block has its own code."""
+    def block(self, number: Index, size: int, length: int) -> Iterator[tuple[Index, IndexLike]]:
+        """Cut `size` into blocks of `length`, and yield one's start and length.
+
+        A short last block has its own code, unless a size is known only at run time. Then the length is an index.
+        """
+        if is_dynamic(size, length):
+            unit = known_divisor(size, length)  # It stays a factor, so that `vectors` can see that there is no rest.
+            count = (size // unit - number * (length // unit)).at_most(length // unit) * unit
+            yield (ZERO, size) if size == length else (number * length, count)
+            return
         whole, rest = divmod(size, length)
         if not (whole and rest):
             yield number * length, min(size, length)
@@ -207,14 +235,15 @@ class Builder:
         unroll: bool = True,
     ) -> Sequence[Value]:
         """Carry values through `step` at each position of a grid. `initial` must already have all their lanes."""
-        if unroll and math.prod(extents) <= MAX_UNROLLED_STEPS:
+        if unroll and not is_dynamic(*extents) and math.prod(extents) <= MAX_UNROLLED_STEPS:
             carried = initial
             for point in itertools.product(*map(range, extents)):
                 carried = step(tuple(map(Index, point)), carried)
             return carried
         registers = [self.register(value) for value in initial]
         # A short innermost axis is still unrolled, inside loops over the other axes.
-        looped = len(extents) - 1 if unroll and extents[-1] <= MAX_UNROLLED_STEPS // 2 else len(extents)
+        is_short = unroll and not is_dynamic(extents[-1]) and extents[-1] <= MAX_UNROLLED_STEPS // 2
+        looped = len(extents) - is_short
         for outer in self.grid(extents[:looped]):
             carried = [self.read(register) for register in registers]
             for inner in itertools.product(*map(range, extents[looped:])):

@@ -2,6 +2,8 @@
 
 Knowing each term's range lets `(16 * block + lane) // 16` become `block`. That is how an access through reshapes and
 permutations is recognised as one contiguous vector.
+
+Coefficients, constants and bounds may be run-time sizes. A rule then applies only if it holds for all their values.
 """
 
 from __future__ import annotations
@@ -10,6 +12,8 @@ import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
+
+from gradkiln.sizes.dims import is_dynamic, larger, lower_bound, smaller, typical, upper_bound
 
 _serials = itertools.count()
 _OPERATIONS: dict[str, Any] = {"div": operator.floordiv, "mod": operator.mod, "min": min, "max": max}
@@ -44,7 +48,7 @@ class Atom:
         if self.kind == "lane":
             return list(range(self.lanes))
         parts = self.operand.lane_by_lane() if isinstance(self.operand, Index) else None
-        if parts is None or parts[0].terms:
+        if parts is None or parts[0].terms or is_dynamic(parts[0].constant, self.bound, *parts[1]):
             return None
         return [_OPERATIONS[self.kind](parts[0].constant + step, self.bound) for step in parts[1]]
 
@@ -59,10 +63,13 @@ class Index:
         self.terms = terms or {}
         lanes = 1
         for atom, scale in self.terms.items():
-            if scale > 0:
-                low, high = low + scale * atom.low, high + scale * atom.high
+            first, last = scale * atom.low, scale * atom.high
+            if scale > 0 if type(scale) is int else lower_bound(scale) >= 0:
+                low, high = low + first, high + last
+            elif upper_bound(scale) <= 0:
+                low, high = low + last, high + first
             else:
-                low, high = low + scale * atom.high, high + scale * atom.low
+                low, high = low + smaller(first, last), high + larger(first, last)
             if atom.lanes > lanes:
                 lanes = atom.lanes
         self.low, self.high, self.lanes = low, high, lanes
@@ -106,36 +113,45 @@ class Index:
         if divisor == 1:
             return self
         whole, rest = self._split(divisor)
-        if rest.high < divisor:
+        if rest.is_below(divisor) or not rest.terms:
             return whole
         # Dividing in two steps must give the form that one step gives, or `dot` could not join the parts again.
         if inner := next((atom for atom, scale in rest.terms.items() if scale == 1 and atom.kind == "div"), None):
             return whole + ((rest - Index.of(inner)) * inner.bound + inner.operand) // (inner.bound * divisor)
         coarse, _, factor = rest._factor(divisor)
-        if factor > 1:
+        if factor != 1:
             return whole + coarse // (divisor // factor)
-        return whole + Index.of(Atom("div", rest.low // divisor, rest.high // divisor, rest.lanes, rest, divisor))
+        return whole + Index.of(Atom("div", 0, rest.high // divisor, rest.lanes, rest, divisor))
 
     def __mod__(self, divisor: int) -> Index:
-        if self.low >= 0 and self.high < divisor and all(scale % divisor for scale in self.terms.values()):
+        if self.is_at_least(0) and self.is_below(divisor) and all(scale % divisor for scale in self.terms.values()):
             return self
         _, rest = self._split(divisor)
-        if rest.high < divisor:
+        if rest.is_below(divisor) or not rest.terms:
             return rest
         coarse, fine, factor = rest._factor(divisor)
-        if factor > 1:
+        if factor != 1:
             return coarse % (divisor // factor) * factor + fine
         return Index.of(Atom("mod", 0, divisor - 1, rest.lanes, rest, divisor))
 
-    def at_most(self, bound: int) -> Index:
-        if self.high <= bound:
+    def is_below(self, bound: int) -> bool:
+        """Return whether the index is known to stay below `bound`."""
+        return lower_bound(bound - self.high) > 0
+
+    def is_at_least(self, bound: int) -> bool:
+        return lower_bound(self.low - bound) >= 0
+
+    def at_most(self, bound: IndexLike) -> Index:
+        if isinstance(bound, Index):
+            return (self - bound).at_most(0) + bound if bound.terms else self.at_most(bound.constant)
+        if self.is_below(bound + 1):
             return self
-        return Index.of(Atom("min", min(self.low, bound), bound, self.lanes, self, bound))
+        return Index.of(Atom("min", smaller(self.low, bound), bound, self.lanes, self, bound))
 
     def at_least(self, bound: int) -> Index:
-        if self.low >= bound:
+        if self.is_at_least(bound):
             return self
-        return Index.of(Atom("max", bound, max(self.high, bound), self.lanes, self, bound))
+        return Index.of(Atom("max", bound, larger(self.high, bound), self.lanes, self, bound))
 
     def clamp(self, size: int) -> Index:
         """Return the nearest valid position on an axis of this size."""
@@ -180,10 +196,11 @@ class Index:
 
     def _factor(self, divisor: int) -> tuple[Index, Index, int]:
         """Split into `coarse * factor + fine`, by the largest coefficient that divides `divisor` and exceeds `fine`."""
-        for factor in sorted({scale for scale in self.terms.values() if scale > 1}, reverse=True):
+        scales = dict.fromkeys(scale for scale in self.terms.values() if scale != 1 and lower_bound(scale) > 0)
+        for factor in sorted(scales, key=typical, reverse=True):
             if divisor % factor == 0:
                 coarse, fine = self._split(factor)
-                if fine.high < factor:
+                if fine.is_below(factor):
                     return coarse, fine, factor
         return self, ZERO, 1
 
@@ -242,7 +259,10 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 def unravel(flat: IndexLike, shape: Sequence[int]) -> Position:
     """Return the row-major position of element number `flat`."""
-    return tuple(as_index(flat) // stride % size for size, stride in zip(shape, dense_strides(shape), strict=True))
+    quotients = [as_index(flat) // stride for stride in dense_strides(shape)]
+    # Run-time sizes give bounds too loose to show that the outermost axis needs no remainder, and `dot` needs none.
+    outermost = next(axis for axis, size in enumerate(shape) if size != 1) if is_dynamic(*shape) else None
+    return tuple(x if axis == outermost else x % shape[axis] for axis, x in enumerate(quotients))
 
 
 def ravel(position: Sequence[IndexLike], shape: Sequence[int]) -> Index:
@@ -254,4 +274,4 @@ def lanes_of(position: Iterable[Index]) -> int:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a - 1) // b + 1

@@ -5,20 +5,20 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from gradkiln._dtypes import DType
+from gradkiln._dtypes import DType, int64
 from gradkiln.loops.index import Atom, Index
 from gradkiln.loops.values import Value
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Flat memory: an argument of the kernel, a part of its worker's scratch, or a constant table.
+    """Flat memory: an argument of the kernel, a part of its worker's scratch, a constant table, or its size table.
 
     A GPU has local memory, which the threads of a task share, in place of scratch.
     """
 
     dtype: DType
-    space: Literal["argument", "scratch", "local", "table"]
+    space: Literal["argument", "scratch", "local", "table", "sizes"]
     byte_offset: int = 0
     contents: tuple[int, ...] = ()
 
@@ -44,6 +44,7 @@ class Store:
     value: Value
     buffer: Buffer
     offset: Index
+    mask: Value | None = None
 
 
 @dataclass
@@ -116,3 +117,13 @@ class KernelIR:
     thread: Atom | None = None
     threads: int = 1
     local_bytes: int = 0
+    # The *size table* holds the run-time numbers that the code uses, in 8 bytes each, and the host fills it before a
+    # run. If it has any, it is the kernel's last argument. Renderers add to it as they meet such numbers.
+    size_table: Buffer = field(default_factory=lambda: Buffer(int64, "sizes"))
+    numbers: list[float] = field(default_factory=list)
+
+    def slot_of(self, number: float) -> int:
+        """Return where the size table has a run-time number."""
+        slot = next((slot for slot, known in enumerate(self.numbers) if known is number), len(self.numbers))
+        self.numbers[slot : slot + 1] = [number]
+        return slot

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from gradkiln._dtypes import DType, boolean, float64, int64
 from gradkiln.loops.index import Atom, Index
+from gradkiln.sizes.symbolic import Symbolic
 
 
 def _binary(op: str) -> Callable[[Value, ValueLike], Value]:
@@ -85,7 +86,10 @@ ValueLike: TypeAlias = Value | float
 
 
 def literal(number: float, dtype: DType, lanes: int = 1) -> Value:
-    return Value("literal", (), dtype, lanes, number)
+    if not isinstance(number, Symbolic):
+        return Value("literal", (), dtype, lanes, number)
+    value = index_value(Index(number)) if isinstance(number, int) else Value("formula", (), float64, 1, number)
+    return splat(value.astype(dtype), lanes)
 
 
 def index_value(index: Index) -> Value:
@@ -94,10 +98,10 @@ def index_value(index: Index) -> Value:
 
 def within(index: Index, size: int) -> Value:
     """Return whether `0 <= index < size`, as a literal when the index's range decides it."""
-    if index.high < 0 or index.low >= size:
+    if index.is_below(0) or index.is_at_least(size):
         return literal(False, boolean)
-    tests = [index_value(index) >= 0] if index.low < 0 else []
-    return all_of(tests + ([index_value(index) < size] if index.high >= size else []))
+    tests = [] if index.is_at_least(0) else [index_value(index) >= 0]
+    return all_of(tests + ([] if index.is_below(size) else [index_value(index) < size]))
 
 
 def all_of(conditions: Sequence[Value]) -> Value:

@@ -22,6 +22,7 @@ from gradkiln.ops.matmul import matmul
 from gradkiln.ops.random import uniform
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import detach, swap_axes, unflatten
+from gradkiln.sizes.dims import smaller, typical
 
 # In a result, the heads of one position are adjacent in memory, which suits the projections around attention.
 HEADS_INSIDE = (0, 2, 1, 3)
@@ -126,7 +127,8 @@ class AttentionPass(Operator):
         """Count two matmuls for each of the three passes. Recomputing the scores is not counted as useful work."""
         q, _, v, bias = node.inputs[:4]
         queries, keys = bias.shape[2:]
-        pairs = sum(min(query + 1, keys) for query in range(queries)) if self.settings.causal else queries * keys
+        seen = smaller(queries, keys)  # Of these first keys, query n sees n + 1.
+        pairs = seen * (seen + 1) // 2 + (queries - seen) * keys if self.settings.causal else queries * keys
         return 2 * math.prod(bias.shape[:2]) * pairs * (q.shape[3] + v.shape[3])
 
     def run(self, operands: Sequence[Node]) -> list[Node]:
@@ -170,7 +172,7 @@ class AttentionKeyValueGradient(AttentionPass):
 
 def _has_few_queries(operands: Sequence[Node]) -> bool:
     """Return whether basic operators are the better choice. Their scores then take no more memory than the keys."""
-    (queries, depth), keys = operands[0].shape[2:], operands[1].shape[2]
+    queries, depth, keys = map(typical, (*operands[0].shape[2:], operands[1].shape[2]))
     return queries <= min(depth, keys // _MIN_KEYS_PER_QUERY)
 
 

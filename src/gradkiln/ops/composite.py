@@ -16,6 +16,7 @@ from gradkiln.ops.batch_split import split_as
 from gradkiln.ops.constants import fill
 from gradkiln.ops.promotion import common_shape, common_type
 from gradkiln.ops.views import Identity, expand
+from gradkiln.sizes.dims import same_shape
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class ZeroGradient(Identity):
         return [dy, *(fill(0, x.shape, x.dtype) for x in node.inputs[1:])]
 
     def preserved_axis(self, node: Node, operand: int, axis: int) -> int | None:
-        return axis if node.inputs[operand].shape == node.shape else None
+        return axis if same_shape(node.inputs[operand].shape, node.shape) else None
 
 
 def with_zero_gradient(value: Node, *others: Node) -> Node:

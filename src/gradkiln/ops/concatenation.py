@@ -12,6 +12,8 @@ from gradkiln.loops.index import ZERO, Index, Position, lane, lanes_of
 from gradkiln.loops.values import Value, index_value, literal, select, within
 from gradkiln.ops.constants import fill, filled_with
 from gradkiln.ops.views import Embed, take_range
+from gradkiln.sizes.dims import is_always_at_most, same, typical
+from gradkiln.sizes.ranges import between, length_of, whole
 
 # More parts are concatenated as a tree, so that an element passes through few branches however many there are.
 MAX_PARTS = 8
@@ -23,7 +25,7 @@ class Concatenate(AlongAxis):
     def ranges(self, node: Node) -> list[range]:
         """Return the range of each operand along the axis."""
         ends = itertools.accumulate((x.shape[self.axis] for x in node.inputs), initial=0)
-        return list(itertools.starmap(range, itertools.pairwise(ends)))
+        return list(itertools.starmap(between, itertools.pairwise(ends)))
 
     def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
         return np.concatenate(arrays, self.axis)
@@ -32,7 +34,7 @@ class Concatenate(AlongAxis):
         return [take_range(dy, self.axis, part) for part in self.ranges(node)]
 
     def reads(self, node: Node, operand: int) -> float:
-        return node.inputs[operand].size / node.size
+        return node.inputs[operand].typical_size / node.typical_size
 
     def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
         along, parts = at[self.axis], self.ranges(node)
@@ -43,13 +45,13 @@ class Concatenate(AlongAxis):
         width, strided = along.lanes, along.strided()
         first = strided[0] if strided and (width == 1 or strided[1] == 1) else None
         pieces = zip(node.inputs, operands, parts, strict=True)
-        reached = [(x, read, part) for x, read, part in pieces if along.low < part.stop and part.start <= along.high]
-        if first is not None and first % width == ZERO and all(len(part) % width == 0 for part in parts):
+        reached = [each for each in pieces if not (along.is_at_least(each[2].stop) or along.is_below(each[2].start))]
+        if first is not None and first % width == ZERO and all(length_of(part) % width == 0 for part in parts):
             # No vector straddles two parts, so a branch picks one.
             result = k.register(literal(0, node.dtype, lanes_of(at)))
             for _, read, part in reached:
-                with k.when(within(first - part.start, len(part))):
-                    vector = ((first - part.start) // width).clamp(len(part) // width)
+                with k.when(within(first - part.start, length_of(part))):
+                    vector = ((first - part.start) // width).clamp(length_of(part) // width)
                     k.assign(result, read(moved(vector * width + lane(width))))
             return k.read(result)
         value = literal(0, node.dtype)
@@ -74,7 +76,7 @@ def parts_of(x: Node, axis: int) -> dict[range, Node]:
     """Return the parts that `x` was concatenated from along an axis, by range; or `x` itself as the only part."""
     if isinstance(x.op, Concatenate) and x.op.axis == axis:
         return dict(zip(x.op.ranges(x), x.inputs, strict=True))
-    return {range(x.shape[axis]): x}
+    return {whole(x.shape[axis]): x}
 
 
 def concatenate_if_disjoint(terms: Sequence[Node]) -> Node | None:
@@ -95,9 +97,13 @@ def concatenate_if_disjoint(terms: Sequence[Node]) -> Node | None:
     def zeros(stop: int) -> Node:
         return fill(0, (*like.shape[:axis], stop - reached, *like.shape[axis + 1 :]), like.dtype)
 
-    for place, part in sorted(placed, key=lambda item: item[0].start):
-        if axes or place.start < reached:
+    def can_fill(stop: int) -> bool:
+        """Return whether the gap up to `stop` is empty in every run, or in none."""
+        return same(stop, reached) or is_always_at_most(reached + 1, stop)
+
+    for place, part in sorted(placed, key=lambda item: typical(item[0].start)):
+        if axes or not can_fill(place.start):
             return None
         parts += [zeros(place.start), part]
         reached = place.stop
-    return concatenate([*parts, zeros(like.shape[axis])], axis)
+    return concatenate([*parts, zeros(like.shape[axis])], axis) if can_fill(like.shape[axis]) else None

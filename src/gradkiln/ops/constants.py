@@ -5,12 +5,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradkiln._dtypes import Array, DType, Shape, int64
+from gradkiln._dtypes import Array, DType, Shape, float32, int64, is_half
 from gradkiln.graph.node import Node, Operator, Reader
+from gradkiln.loops import half
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position
 from gradkiln.loops.values import Value, index_value, literal
 from gradkiln.ops.batch_split import splitting
+from gradkiln.ops.views import expand
+from gradkiln.sizes.symbolic import Symbolic, text_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,34 @@ class Fill(Operator):
         return literal(self.value, node.dtype)
 
 
+@dataclass(frozen=True)
+class SizeValue(Operator):
+    """A scalar that the host computes from the run-time sizes."""
+
+    value: float
+
+    is_view = True
+
+    @property
+    def literal(self) -> str:
+        return text_of(self.value)
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        return [self.value]
+
+    def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
+        return np.array(self.value)
+
+    def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
+        if is_half(node.dtype):
+            return half.from_float32(literal(self.value, float32), node.dtype)
+        return literal(self.value, node.dtype)
+
+
 def fill(value: float, shape: Shape, dtype: DType) -> Node:
+    if isinstance(value, Symbolic):
+        return expand(Node(SizeValue(value), (), (), dtype), shape)
     how = splitting.get()
     if dtype.kind == "f":
         value = how.number(float(value)) if how else float(value)

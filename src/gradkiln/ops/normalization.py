@@ -12,6 +12,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill
 from gradkiln.ops.reduction import count, kept_shape, reduce
 from gradkiln.ops.views import expand, reshape
+from gradkiln.sizes.dims import is_one
 
 
 def _wide_mean(x: Node, axes: Sequence[int]) -> Node:
@@ -95,7 +96,7 @@ class BatchNorm(AlongAxes):
 def batch_norm(
     x: Node, mean: Node, variance: Node, weight: Node, bias: Node, eps: ew.Operand, *, own_statistics: bool
 ) -> Node:
-    axes = tuple(axis for axis, size in enumerate(mean.shape) if size == 1)
+    axes = tuple(axis for axis, size in enumerate(mean.shape) if is_one(size))
     inverse_deviation = ew.cast(ew.rsqrt(ew.add(variance, eps)), x.dtype)
     return Node(BatchNorm(axes, own_statistics), [x, mean, inverse_deviation, weight, bias], x.shape, x.dtype)
 

@@ -1,5 +1,6 @@
 """PyTorch's rules for type promotion and broadcasting."""
 
+import itertools
 from collections.abc import Sequence
 from functools import reduce
 
@@ -8,6 +9,7 @@ import numpy as np
 from gradkiln._dtypes import DType, Shape, boolean, float32, int64, is_half
 from gradkiln._errors import ShapeError
 from gradkiln.graph.node import Node
+from gradkiln.sizes.dims import is_one, same_shape
 
 _CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2, "V": 2}  # bfloat16 is of kind V
 
@@ -38,9 +40,13 @@ def common_type(operands: Sequence[Node | float]) -> DType:
 
 
 def common_shape(name: str, shapes: Sequence[Shape]) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
+    if all(same_shape(shape, shapes[0]) for shape in shapes):
         return shapes[0]
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(f"{name} cannot broadcast the shapes {' and '.join(map(str, shapes))}.") from None
+    common = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [size for size in sizes if not is_one(size)] or [1]
+        # Only a constant 1 is broadcast. Comparing a run-time size with 1 makes it one, if that is its value.
+        if any(size != first and size != 1 and first != 1 for size in others):
+            raise ShapeError(f"{name} cannot broadcast the shapes {' and '.join(map(str, shapes))}.")
+        common.append(first)
+    return tuple(reversed(common))

@@ -34,7 +34,7 @@ class PickRows(Operator):
         return select(index_value(at[0]) < count(()), matrix((row, at[1])), 0)
 
     def reads(self, node: Node, operand: int) -> float:
-        return node.inputs[operand].size / node.size
+        return node.inputs[operand].typical_size / node.typical_size
 
 
 @dataclass(frozen=True)

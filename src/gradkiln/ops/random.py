@@ -17,9 +17,12 @@ from gradkiln.loops.index import Position, ravel
 from gradkiln.loops.values import Value, index_value
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill
+from gradkiln.sizes.dims import is_dynamic
 
 # A draw has as many random bits as the significand of its type.
 _FLOAT32_BITS, _FLOAT64_BITS = 24, 53
+# A draw of more elements than this also hashes the upper half of each position.
+_MAX_SHORT_DRAW = 2**32
 
 
 def _scramble(x: Any) -> Any:
@@ -32,7 +35,7 @@ def _scramble(x: Any) -> Any:
 def draw(position: Any, key: Any, size: int, dtype: DType) -> Any:
     """Return the uniform number for an int64 position and key. It works on NumPy arrays and on kernel values."""
     bits = _scramble(position.astype(uint32) + key.astype(uint32)) ^ (key >> 32).astype(uint32)
-    if size > 2**32:
+    if not is_dynamic(size) and size > _MAX_SHORT_DRAW:
         bits = bits + _scramble((position >> 32).astype(uint32))
     fraction = (_scramble(bits) >> (32 - _FLOAT32_BITS)).astype(int32).astype(dtype) * 2.0**-_FLOAT32_BITS
     if dtype != float64:
@@ -65,6 +68,9 @@ class Uniform(Operator):
 
 
 def uniform(key: Node, shape: Shape, dtype: DType) -> Node:
+    size = math.prod(shape)
+    if is_dynamic(size) and size > _MAX_SHORT_DRAW:
+        shape = tuple(map(int, shape))  # Kernels for run-time sizes hash only 32 bits of a position.
     return Node(Uniform(), [key], shape, dtype)
 
 

@@ -18,6 +18,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.batch_split import refuse_across_batch, splitting
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.views import detach, expand
+from gradkiln.sizes.dims import is_always_at_most, is_one, typical
 
 Kind: TypeAlias = Literal["sum", "prod", "max", "min"]
 
@@ -46,7 +47,7 @@ class Reduction(Operator):
         return self.kind
 
     def reads(self, node: Node, operand: int) -> float:
-        return count(node.inputs[0], self.axes)
+        return typical(count(node.inputs[0], self.axes))
 
     def preserved_axis(self, node: Node, operand: int, axis: int) -> int | None:
         return None if axis in self.axes else axis
@@ -84,7 +85,8 @@ class Fold(Reduction):
 
     def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
         extents = [node.inputs[0].shape[axis] for axis in self.axes]
-        dtype = float64 if node.dtype.kind == "f" and math.prod(extents) > _MAX_FLOAT32_FOLD else node.dtype
+        is_short = is_always_at_most(math.prod(extents), _MAX_FLOAT32_FOLD)
+        dtype = node.dtype if node.dtype.kind != "f" or is_short else float64
 
         def step(inner: Position, carried: Sequence[Value]) -> Sequence[Value]:
             moved = dict(zip(self.axes, inner, strict=True))
@@ -99,7 +101,7 @@ def reduce(kind: Kind, x: Node, axes: Iterable[int]) -> Node:
     axes = list(axes)
     if (how := splitting.get()) and how.spans(x.shape, axes):
         return how.all_reduce(kind, x, axes)
-    long_axes = tuple(sorted(axis for axis in axes if x.shape[axis] != 1))
+    long_axes = tuple(sorted(axis for axis in axes if not is_one(x.shape[axis])))
     if kind == "prod" and count(x, long_axes) == 0:
         return fill(1, kept_shape(x.shape, long_axes), x.dtype)
     if kind != "sum" and count(x, long_axes) == 0:

@@ -1,6 +1,8 @@
 """Operators that only rearrange elements. They become index arithmetic in whichever kernel reads them."""
 
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +14,9 @@ from gradkiln.graph.node import AlongAxes, AxisMap, Node, Operator, Order, Reade
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Position, ravel, unravel
 from gradkiln.loops.values import Value, all_of, index_value, select
+from gradkiln.sizes.dims import is_one, same, same_shape
+from gradkiln.sizes.ranges import counted, length_of, whole
+from gradkiln.sizes.symbolic import traced_value
 
 
 def wrap_axis(axis: int, rank: int) -> int:
@@ -24,14 +29,14 @@ def wrap_axis(axis: int, rank: int) -> int:
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """Yield the shortest runs of axes that hold the same elements in both shapes, without axes of length 1."""
-    olds = [axis for axis, size in enumerate(old) if size != 1]
-    news = [axis for axis, size in enumerate(new) if size != 1]
-    while olds and 0 not in old:
-        left, right = [olds.pop(0)], [news.pop(0)]
-        while excess := math.prod(old[axis] for axis in left) - math.prod(new[axis] for axis in right):
-            shorter, remaining = (right, news) if excess > 0 else (left, olds)
-            shorter.append(remaining.pop(0))
-        yield left, right
+    olds, news = ([axis for axis, size in enumerate(shape) if not is_one(size)] for shape in (old, new))
+    # A run ends wherever the axes up to there have equal products.
+    ends = {size: end for end, size in enumerate(itertools.accumulate((new[axis] for axis in news), operator.mul), 1)}
+    left = right = 0
+    for end, size in enumerate(itertools.accumulate((old[axis] for axis in olds), operator.mul), 1):
+        if size in ends and 0 not in ends:
+            yield olds[left:end], news[right : ends[size]]
+            left, right = end, ends[size]
 
 
 @dataclass(frozen=True)
@@ -87,12 +92,12 @@ class Reshape(Operator):
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     """Reshape `x`. One size may be -1, and is then inferred from the others."""
     sizes = list(shape)
-    known = math.prod(size for size in sizes if size != -1)
-    if sizes.count(-1) == 1 and known > 0 and x.size % known == 0:
-        sizes[sizes.index(-1)] = x.size // known
-    if min(sizes, default=0) < 0 or math.prod(sizes) != x.size:
+    unknown = [axis for axis, size in enumerate(sizes) if traced_value(size) < 0]
+    if len(unknown) == 1 and sizes[unknown[0]] == -1 and (known := -math.prod(sizes)) and x.size % known == 0:
+        sizes[unknown.pop()] = x.size // known
+    if unknown or math.prod(sizes) != x.size:
         raise ShapeError(f"cannot reshape {x.shape}, which has {x.size} elements, to {tuple(shape)}.")
-    return x if tuple(sizes) == x.shape else Node(Reshape(), [x], sizes, x.dtype)
+    return x if same_shape(sizes, x.shape) else Node(Reshape(), [x], sizes, x.dtype)
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ class Permute(Operator):
         return operands[0](tuple(at[axis] for axis in self.inverse))
 
     def axis_map(self, node: Node, operand: int) -> AxisMap | None:
-        return tuple(axis if node.shape[axis] != 1 else None for axis in self.inverse)
+        return tuple(None if is_one(node.shape[axis]) else axis for axis in self.inverse)
 
     def order(self, node: Node) -> Order | None:
         return tuple(self.axes.index(axis) for axis in node.inputs[0].layout)
@@ -160,13 +165,17 @@ class Expand(Operator):
         return super().order(node) if sum(size != 1 for size in node.inputs[0].shape) > 1 else None
 
 
+def _can_expand(old: int, new: int) -> bool:
+    return traced_value(new) >= 0 and (is_one(old) or old in (new, 1))
+
+
 def expand(x: Node, shape: Sequence[int]) -> Node:
     added = len(shape) - len(x.shape)
     padded = (1,) * added + x.shape
-    if added < 0 or any(new < 0 or old not in (1, new) for old, new in zip(padded, shape, strict=True)):
+    if added < 0 or not all(map(_can_expand, padded, shape)):
         raise ShapeError(f"cannot expand {x.shape} to {tuple(shape)}: only dimensions of size 1 can grow.")
     x = reshape(x, padded)
-    return x if padded == tuple(shape) else Node(Expand(), [x], shape, x.dtype)
+    return x if same_shape(padded, shape) else Node(Expand(), [x], shape, x.dtype)
 
 
 class Flip(AlongAxes):
@@ -193,15 +202,20 @@ class _Strided(Operator):
     starts: tuple[int, ...]
     steps: tuple[int, ...]
 
+    @property
+    def numbers(self) -> Sequence[float]:
+        return *self.starts, *self.steps
+
     def preserved_axis(self, node: Node, operand: int, axis: int) -> int | None:
-        return axis if node.shape[axis] == node.inputs[0].shape[axis] else None
+        return axis if same(node.shape[axis], node.inputs[0].shape[axis]) else None
 
     def single_axis_range(self, node: Node) -> tuple[int, range] | None:
         """Return the axis and the range of the small array, if it is one gapless range along a single axis."""
-        sizes = list(map(sorted, zip(node.shape, node.inputs[0].shape, strict=True)))
-        axis, *others = (axis for axis, (small, large) in enumerate(sizes) if small != large)
-        start, length = self.starts[axis], sizes[axis][0]
-        return None if others or (self.steps[axis] != 1 and length > 1) else (axis, range(start, start + length))
+        x = node.inputs[0]
+        axis, *others = (axis for axis, size in enumerate(node.shape) if not same(size, x.shape[axis]))
+        length = (node if self.is_view else x).shape[axis]
+        has_gaps = not (is_one(self.steps[axis]) or is_one(length) or not length)
+        return None if others or has_gaps else (axis, counted(self.starts[axis], length))
 
     def _slices(self, small: Shape) -> tuple[slice, ...]:
         return tuple(slice(a, a + n * s, s) for a, s, n in zip(self.starts, self.steps, small, strict=True))
@@ -222,21 +236,21 @@ class Slice(_Strided):
 
 def take_ranges(x: Node, ranges: Sequence[range]) -> Node:
     """Slice `x` with one ascending range for each axis."""
-    shape = tuple(map(len, ranges))
-    if shape == x.shape:
+    shape = tuple(map(length_of, ranges))
+    if same_shape(shape, x.shape):
         return x
     return Node(Slice(tuple(r.start for r in ranges), tuple(r.step for r in ranges)), [x], shape, x.dtype)
 
 
 def take_range(x: Node, axis: int, part: range) -> Node:
-    return take_ranges(x, [part if other == axis else range(size) for other, size in enumerate(x.shape)])
+    return take_ranges(x, [part if other == axis else whole(size) for other, size in enumerate(x.shape)])
 
 
 def unflatten(flat: Node, shapes: Sequence[Shape], order: Order) -> list[Node]:
     """Split a vector into arrays of these shapes, which it holds end to end, each in the layout `order`."""
     parts, start = [], 0
     for shape in shapes:
-        part = take_range(flat, 0, range(start, start + math.prod(shape)))
+        part = take_range(flat, 0, counted(start, math.prod(shape)))
         parts.append(permute(reshape(part, [shape[axis] for axis in order]), Permute(order).inverse))
         start += part.size
     return parts
@@ -256,11 +270,11 @@ class Embed(_Strided):
     def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
         shifted = [(i - start, step) for i, start, step in zip(at, self.starts, self.steps, strict=True)]
         value = k.padded(operands[0], tuple(i // step for i, step in shifted), node.inputs[0].shape, 0)
-        return select(all_of([index_value(i % step).equals(0) for i, step in shifted if step > 1]), value, 0)
+        return select(all_of([index_value(i % step).equals(0) for i, step in shifted if step != 1]), value, 0)
 
 
 def embed(x: Node, shape: Shape, starts: Sequence[int], steps: Sequence[int]) -> Node:
-    return x if shape == x.shape else Node(Embed(tuple(starts), tuple(steps)), [x], shape, x.dtype)
+    return x if same_shape(shape, x.shape) else Node(Embed(tuple(starts), tuple(steps)), [x], shape, x.dtype)
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,9 @@ def slide(
     require_geometry(name, kernel, stride, dilation, padding)
     span, (before, after) = span_of(kernel, dilation), margins(size, kernel, stride, dilation, padding)
     outputs = (size + before + after - span + (stride - 1 if ceil_mode else 0)) // stride + 1
-    if ceil_mode and (outputs - 1) * stride >= size + before:
-        outputs -= 1  # No window may start in the padding after the input.
+    if ceil_mode and after - span + stride > 0:
+        # No window may start in the padding after the input. At most one is dropped for that.
+        outputs = (size + before + max(-1, after - span - 1)) // stride + 1
     if size < 1:
         raise ShapeError(f"{name} needs at least one position along each axis of its input, but one has none.")
     if outputs < 1:

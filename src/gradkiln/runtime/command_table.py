@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gradkiln._dtypes import Array
 from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.commands import Command
 from gradkiln.compiler.passes.stages import CHECKS, FIRST_PHASE
-from gradkiln.compiler.schedule import HostLaunch, Launch, Schedule
+from gradkiln.compiler.schedule import HostLaunch, Launch, MemoryBlock, Schedule
 from gradkiln.graph.node import Node
+from gradkiln.sizes.dims import typical
 
 # A command is four 64-bit words: its kind, two operands, and the address of its arguments.
 COMMAND_BYTES = 32
 
 
-@dataclass
+@dataclass(eq=False)
 class _Row:
     stage: int
     words: tuple[int, ...]
@@ -40,7 +42,7 @@ class CommandTable:
             if isinstance(x, HostLaunch):
                 rows.append(_Row(x.stage, (Command.HOST, 0, 0), x.arguments, host_call=x))
             elif isinstance(x, Launch):
-                rows.append(_Row(x.stage, (Command.LAUNCH, next(kernels), x.tasks), x.arguments, x.shifts))
+                rows.append(_Row(x.stage, (Command.LAUNCH, next(kernels), typical(x.tasks)), x.arguments, x.shifts))
             elif not x.ends:
                 open_loops.append(len(rows))
                 rows.append(_Row(x.stage, (), x.arguments))
@@ -48,6 +50,7 @@ class CommandTable:
                 start, direction = open_loops.pop(), -1 if x.reverse else 1
                 rows[start].words = Command.ENTER, len(rows) - start, direction
                 rows.append(_Row(x.stage, (Command.REPEAT, start - len(rows), direction), x.arguments))
+        launches = [row for row in rows if row.words[0] == Command.LAUNCH]
         # A GUARD stops the run if its check failed. The sort is stable, so it follows the kernels of the checks.
         rows += [_Row(CHECKS, (Command.GUARD, 0, 0), [check.failed]) for check in schedule.graph.checks]
         rows.sort(key=lambda row: row.stage)
@@ -63,11 +66,9 @@ class CommandTable:
                 self._slots.setdefault(node, []).append((slot, row.shifts.get(node, 0)))
                 slot += 1
 
-        # The saved values move together in every run, so their words are set in one operation.
-        saved = [
-            (at, start + shift) for x, start in schedule.saved.offsets.items() for at, shift in self._slots.get(x, ())
-        ]
-        self._saved_slots, self._saved_offsets = np.array(saved, np.int64).reshape(-1, 2).T.copy()
+        self._saved: tuple[MemoryBlock | None, Array] = None, arguments
+        numbers = {row: number for number, row in enumerate(rows)}
+        self._launch_rows = np.array([numbers[row] for row in launches], np.int64)
 
         stages = [FIRST_PHASE if row.stage == CHECKS else row.stage for row in rows]
         self.ranges = {
@@ -97,5 +98,14 @@ class CommandTable:
         for slot, shift in self._slots.get(node, ()):
             self._arguments[slot] = address + shift
 
-    def set_saved_address(self, address: int) -> None:
-        np.asarray(self._arguments)[self._saved_slots] = self._saved_offsets + address
+    def set_saved_address(self, block: MemoryBlock, address: int) -> None:
+        """Set the words of all saved values in one operation, since they move together in every run."""
+        if self._saved[0] is not block:
+            words = [(at, start + shift) for x, start in block.offsets.items() for at, shift in self._slots.get(x, ())]
+            self._saved = block, np.array(words, np.int64).reshape(-1, 2).T.copy()
+        slots, offsets = self._saved[1]
+        np.asarray(self._arguments)[slots] = offsets + address
+
+    def set_tasks(self, tasks: Array) -> None:
+        """Set the task count of each kernel launch, in the schedule's order."""
+        self._commands[self._launch_rows, 2] = tasks

@@ -10,12 +10,13 @@ from gradkiln._dtypes import Array
 from gradkiln.backends.cpu.backend import CpuBackend
 from gradkiln.backends.cpu.commands import Command
 from gradkiln.compiler.passes.stages import DERIVED, FIRST_PHASE
-from gradkiln.compiler.schedule import Schedule
+from gradkiln.compiler.schedule import SIZE_TABLE, Schedule
 from gradkiln.graph.node import Node
 from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.command_table import COMMAND_BYTES, CommandTable
 from gradkiln.runtime.executable import POISON, Executable, Feed
+from gradkiln.runtime.run_sizes import RunSizes
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import HostChanges, Storage, bytes_of, view_of
 
@@ -53,7 +54,7 @@ class CpuExecutable(Executable[Array]):
         arenas: tuple[Arena, Arena],
     ) -> None:
         self._backend, self._table = backend, CommandTable(schedule, backend)
-        self._scratch_address, self._scratch_stride = 0, whole_pages(schedule.scratch_bytes)
+        self._scratch_address = self._scratch_stride = 0
         self._gpu_writes = HostChanges.latest
         # The part of the arena in use, and views of the inputs and outputs that are stored there.
         self._memory: Array | None = None
@@ -63,7 +64,8 @@ class CpuExecutable(Executable[Array]):
         # A program with several phases copies everything, since the caller could change an array between them. If it
         # saves, later phases read only the saved values, and no output is among those.
         arrays = () if later and not schedule.graph.saves else (*inputs, *first.outputs)
-        large = {x for x in arrays if x.nbytes >= _MIN_ZERO_COPY_BYTES and not (x.order or x in schedule.saved.offsets)}
+        large = {x for x in arrays if x.typical_nbytes >= _MIN_ZERO_COPY_BYTES and not x.order}
+        large.difference_update(schedule.saved.offsets)
         self._zero_copy_inputs = large.intersection(inputs)
         # This maps each zero-copy output to the nodes that share its buffer, since they are overwritten in place.
         self._zero_copy_outputs: dict[Node, list[Node]] = {}
@@ -72,7 +74,9 @@ class CpuExecutable(Executable[Array]):
             self._zero_copy_outputs[node] = [owner, *(x for x, base in schedule.overwrites.items() if base is owner)]
         self._output_sizes = [node.nbytes for node in self._zero_copy_outputs]
         self._bound_per_call = self._zero_copy_inputs.union(*self._zero_copy_outputs.values())
+        self._size_table = np.zeros(len(schedule.numbers), np.int64)
         super().__init__(schedule, inputs, states, arenas)
+        self.bind(SIZE_TABLE, self._size_table)
 
     def bind(self, node: Node, buffer: Array, offset: int = 0) -> None:
         self._bindings[node] = buffer, offset
@@ -97,24 +101,37 @@ class CpuExecutable(Executable[Array]):
         super().release_arenas()
         self._memory, self._views = None, {}
 
+    def _set_sizes(self, sizes: RunSizes) -> None:
+        self._size_table[:] = sizes.table
+        self._table.set_tasks(sizes.tasks)
+        self._output_sizes = list(map(sizes.nbytes, self._zero_copy_outputs))
+        if self._uses_arenas:
+            self._make_views(sizes)
+
     def _reserve(self, scratch_offset: int) -> Array:
         """Return the arena's memory, with room for the workers' scratch from `scratch_offset` on."""
+        self._scratch_stride = whole_pages(self.schedule.scratch_bytes)
         nbytes = scratch_offset + self._scratch_stride * self._backend.workers
         memory = self._arena.reserve(nbytes, self)
         self._memory, self._scratch_address = memory[:nbytes], memory.ctypes.data + scratch_offset
         return memory
 
     def _bind_arenas(self) -> None:
-        schedule, graph = self.schedule, self.schedule.graph
+        schedule = self.schedule
         # Reserving can call `release_arenas`, so nothing is bound until both arenas are reserved.
         derived = self._derived_arena.reserve(schedule.derived.nbytes, self)
-        memory, offsets = self._reserve(whole_pages(schedule.arena.nbytes)), schedule.arena.offsets
+        memory = self._reserve(whole_pages(schedule.arena.nbytes))
         for buffer, block in ((memory, schedule.arena), (derived, schedule.derived)):
             for node, offset in block.offsets.items():
                 self.bind(node, buffer, offset)
+        self._make_views(self.sizes)
+
+    def _make_views(self, sizes: RunSizes) -> None:
+        memory, offsets, graph = self._memory, self.schedule.arena.offsets, self.schedule.graph
+        assert memory is not None
         outputs = [node for phase in graph.phases for node in phase.outputs]
         self._views = {
-            node: view_of(memory, offsets[node] if node.size else 0, node.shape, node.dtype, node.order)
+            node: view_of(memory, offsets[node] if node.size else 0, sizes.shape(node), node.dtype, node.order)
             for node in (*filter(offsets.__contains__, self._inputs), *outputs, *graph.check_roots)
         }
 
@@ -124,7 +141,7 @@ class CpuExecutable(Executable[Array]):
         self._bind_blocks(workspace.array, -_address(workspace.array) % CACHE_LINE)
 
     def _allocate_saved(self, holder: SavedValues) -> list[Array]:
-        block = self._arena.lend(self.schedule.saved.nbytes)
+        block = self._arena.lend(holder.block.nbytes)
         if self._poisoned:
             block.fill(POISON)
         return [block]
@@ -132,7 +149,7 @@ class CpuExecutable(Executable[Array]):
     def _bind_saved(self, buffers: Sequence[Array]) -> None:
         super()._bind_saved(buffers)
         if buffers:
-            self._table.set_saved_address(_address(buffers[0]))
+            self._table.set_saved_address(self._saved_block, _address(buffers[0]))
 
     def _poison(self) -> None:
         assert self._memory is not None
@@ -166,7 +183,7 @@ class CpuExecutable(Executable[Array]):
 
     def _bind_input(self, node: Node, array: Array, view: Array) -> None:
         """Bind the caller's array, or else copy it to `view` if it has another layout or overlaps written state."""
-        has_layout = array.flags.c_contiguous and (array.dtype, array.shape) == (node.dtype, node.shape)
+        has_layout = array.flags.c_contiguous and (array.dtype, array.shape) == (node.dtype, view.shape)
         usable = has_layout and array.flags.aligned
         if usable and self._written_starts.size:
             start = _address(array)
@@ -176,9 +193,9 @@ class CpuExecutable(Executable[Array]):
         self.bind(node, array if usable else view)
 
     def _on_host(self, node: Node, owner: Node) -> Array:
-        saved = self.schedule.saved.offsets
+        saved = self._saved_block.offsets
         buffer, offset = (self._saved[0], saved[owner]) if owner in saved else self._bindings[owner]
-        return view_of(bytes_of(buffer), offset, node.shape, node.dtype, node.order)
+        return view_of(bytes_of(buffer), offset, self.sizes.shape(node), node.dtype, node.order)
 
     def _write(self, node: Node, value: Array) -> None:
         self._on_host(node, node)[...] = value
@@ -208,13 +225,13 @@ class CpuExecutable(Executable[Array]):
 
     def _output(self, node: Node) -> Array:
         if node in self._zero_copy_outputs:
-            return np.ndarray(node.shape, node.dtype, self._bindings[node][0])
+            return np.ndarray(self.sizes.shape(node), node.dtype, self._bindings[node][0])
         return self._views[node].copy()
 
     def _raise_failed_check(self) -> None:
         for check in self.schedule.graph.checks:
             if self._views[check.failed]:
-                raise check.make_error(int(self._views[check.culprit]))
+                raise self._error_of(check, int(self._views[check.culprit]))
 
     def time_launches(self) -> list[float]:
         self._fetch_from_gpus()

@@ -13,13 +13,15 @@ from gradkiln._dtypes import Array
 from gradkiln._errors import UsageError
 from gradkiln.compiler.passes.stages import CHECKS, DERIVED, FIRST_PHASE
 from gradkiln.compiler.schedule import HostLaunch, Schedule
-from gradkiln.graph.graph import Input
+from gradkiln.graph.graph import Check, Input
 from gradkiln.graph.node import Node
 from gradkiln.kernels.fusion import owner_of
 from gradkiln.ops.constants import Constant
 from gradkiln.runtime.arena import Arena
+from gradkiln.runtime.run_sizes import FIXED, RunSizes
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.symbolic import shown_as
 
 # The value of an input. A value that may be on a GPU is passed as its storage, so that it can stay there.
 Feed: TypeAlias = Array | float | Storage
@@ -40,7 +42,8 @@ class Executable(ABC, Generic[BufferT]):
     That arena holds inputs, intermediates and outputs. The second holds derived values: constants, and what is computed
     from frozen (seldom changing) state. `states` must include all frozen state; the rest may be bound later.
 
-    If the graph `saves`, each phase is a call of its own, with its own `prepare`, inside `saved_in`.
+    If the graph `saves`, each phase is a call of its own, with its own `prepare`, inside `saved_in`. If it has run-time
+    sizes, `resize` comes before both.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class Executable(ABC, Generic[BufferT]):
         self._bindings: dict[Node, tuple[BufferT, int]] = {}
         self._states: dict[Node, Storage] = {}
         self._saved: Sequence[BufferT] = ()
+        self._saved_block, self.sizes = schedule.saved, FIXED
         self.planned_nodes = schedule.arena.offsets.keys() | schedule.derived.offsets.keys()
         self._uses_arenas, self._poisoned = False, _debug.enabled("poison")
         self._constants = [(node, node.op) for node in schedule.derived.offsets if isinstance(node.op, Constant)]
@@ -78,12 +82,28 @@ class Executable(ABC, Generic[BufferT]):
         self._uses_arenas = False
         self.unbind(self.planned_nodes)
 
+    def resize(self, schedule: Schedule, sizes: RunSizes) -> None:
+        """Take the sizes of the next runs, and the same schedule with its buffers placed for a capacity that fits."""
+        if schedule is not self.schedule:
+            self.release_arenas()
+            self.schedule = schedule
+        if sizes is not self.sizes:
+            self.sizes = FIXED  # After an interrupt, the next call must start again.
+            self._set_sizes(sizes)
+            self.sizes = sizes
+
+    @abstractmethod
+    def _set_sizes(self, sizes: RunSizes) -> None:
+        """Fill the size table, and set the task counts."""
+
     @contextmanager
     def saved_in(self, saved: SavedValues) -> Iterator[None]:
         """Bind the schedule's saved values to the memory of `saved` inside the `with` block."""
         if saved.buffers is None:
-            saved.buffers = self._allocate_saved(saved) if self.schedule.saved.nbytes else []
+            saved.block = self.schedule.saved
+            saved.buffers = self._allocate_saved(saved) if saved.block.nbytes else []
         try:
+            self._saved_block = saved.block  # The capacity may have grown since the first phase.
             self._bind_saved(saved.buffers)
             yield
         finally:
@@ -157,20 +177,24 @@ class Executable(ABC, Generic[BufferT]):
         """Store a value in the node's memory."""
 
     def _call_host(self, call: HostLaunch) -> None:
-        node, overwrites = call.node, self.schedule.overwrites
+        node, overwrites, shape = call.node, self.schedule.overwrites, self.sizes.shape
         arrays = [
-            self._on_host(x, owner_of(x, overwrites)) if x.size else np.empty(x.shape, x.dtype) for x in node.inputs
+            self._on_host(x, owner_of(x, overwrites)) if x.size else np.empty(shape(x), x.dtype) for x in node.inputs
         ]
         # The arena's lock is reentrant, so only its owner shows whether the function has run a program in it.
         owner, self._arena.owner = self._arena.owner, call
         try:
-            result = node.op.reference(node, arrays)
+            result = node.op.reference(Node(node.op, node.inputs, shape(node), node.dtype), arrays)
         finally:
             if is_intact := self._arena.owner is call:
                 self._arena.owner = owner
         if not is_intact:
             raise UsageError(f"{call.name} ran a compiled program that shares its memory with the calling program.")
         self._write(node, result)
+
+    def _error_of(self, check: Check, culprit: int) -> Exception:
+        with shown_as(self.sizes.of):
+            return check.make_error(culprit)
 
     def _written_before(self, call: HostLaunch) -> list[Node]:
         """Return the state that a run has written if it stops at a host call."""

@@ -19,6 +19,7 @@ from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.executable import POISON, Executable, Feed
 from gradkiln.runtime.gpu_scalars import ScalarBlock
+from gradkiln.runtime.run_sizes import RunSizes
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage, bytes_of, view_of
 
@@ -124,6 +125,9 @@ class GpuExecutable(Executable[Allocation]):
     def release_arenas(self) -> None:
         super().release_arenas()
         self._recordings.clear()
+
+    def _set_sizes(self, sizes: RunSizes) -> None:
+        raise NotImplementedError
 
     def _bind_arenas(self) -> None:
         bindings: dict[Node, tuple[Allocation, int]] = {}

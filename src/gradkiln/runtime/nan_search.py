@@ -7,13 +7,16 @@ import numpy as np
 
 from gradkiln._dtypes import Array, is_float
 from gradkiln._errors import DivergenceError
+from gradkiln.graph.concrete import concrete_copies
 from gradkiln.graph.graph import Graph, Input
 from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.graph.recurrence import Loop, Scopes, results_by_end
 from gradkiln.runtime.executable import Feed
+from gradkiln.runtime.run_sizes import RunSizes
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.symbolic import shown_as
 
 
 def _has_nan(array: Array) -> bool:
@@ -32,7 +35,12 @@ class NanSearch:
         self._initial_of_pending = weakref.WeakKeyDictionary[SavedValues, dict[Node, Array]]()
 
     def run(
-        self, values: Sequence[Feed], phase: int, saved: SavedValues | None, run: Callable[[], list[Storage]]
+        self,
+        values: Sequence[Feed],
+        phase: int,
+        saved: SavedValues | None,
+        sizes: RunSizes,
+        run: Callable[[], list[Storage]],
     ) -> list[Storage]:
         if phase == 0:
             arrays = (x.array if isinstance(x, Storage) else x for x in values)
@@ -56,10 +64,14 @@ class NanSearch:
             return outputs
         for node, array in before.items():
             self._states[node].write(array)
-        raise DivergenceError(f"{self._explanation(bad[0])}\nNo weight or statistic has changed.")
+        with shown_as(sizes.of):
+            raise DivergenceError(f"{self._explanation(bad[0], sizes)}\nNo weight or statistic has changed.")
 
-    def _explanation(self, root: Node) -> str:
+    def _explanation(self, root: Node, sizes: RunSizes) -> str:
         inputs = {node: storage.array for node, storage in self._states.items()} | self._initial
+        copies = concrete_copies([root], sizes.of)
+        root, inputs = copies[root], {copies[node]: array for node, array in inputs.items() if node in copies}
+        originals = {copy: node for node, copy in copies.items()}
         # For each non-finite value: whether it holds NaN, the node where NaN began, and the first non-finite node.
         causes: dict[Node, tuple[bool, Node, Node]] = {}
         loops = [Loop(*ends, Scopes()) for ends in results_by_end(ancestors([root])).items()]
@@ -77,8 +89,9 @@ class NanSearch:
             observe(node, array)
         evaluate([root], inputs, observe=observe)
         if root not in causes:
-            return f"{self._describe(root)} gave a value that is not finite, which rounding alone must have caused."
-        is_nan, start, overflow = causes[root]
+            result = self._describe(originals[root])
+            return f"{result} gave a value that is not finite, which rounding alone must have caused."
+        is_nan, start, overflow = causes[root][0], *map(originals.__getitem__, causes[root][1:])
         if not is_nan:
             return f"infinity first appeared in {self._describe(overflow)}."
         cause = "" if overflow is start else f" It came from infinity in {self._describe(overflow)}."

@@ -27,8 +27,10 @@ from gradkiln.runtime.gpu_kernel_limits import load_within_limits
 from gradkiln.runtime.nan_search import NanSearch
 from gradkiln.runtime.prechecks import Prechecks
 from gradkiln.runtime.report import Intermediate, KernelReport, Memory, Plan, Profile
+from gradkiln.runtime.run_sizes import FIXED, Capacity, RunSizes, Sizing
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.symbolic import shown_as, traced_value
 
 # A profile reports the median of this many runs, after one more that warms the caches.
 _PROFILED_RUNS = 5
@@ -51,7 +53,10 @@ def load_executable(
 
 
 class Program:
-    """The constructor runs the compiler's passes. Memory is allocated and machine code is built on the first run."""
+    """The constructor runs the compiler's passes. Memory is allocated and machine code is built on the first run.
+
+    If the graph has run-time sizes, each method that takes `symbols` needs their values, in the order of its scope.
+    """
 
     def __init__(
         self,
@@ -65,7 +70,7 @@ class Program:
     ) -> None:
         self._device, self._backend = device, device._backend
         self._arena, self._derived_arena = arena, derived_arena
-        self._prechecks = Prechecks(graph, inputs)
+        self._prechecks = Prechecks(graph.checks, inputs)
         self._schedule = schedule = compile_graph(graph, self._backend, chooser)
         # Only a GPU may need to schedule the graph again. A CPU program drops it to save memory.
         self._uncompiled = None if isinstance(self._backend, CpuBackend) else (graph, chooser)
@@ -73,13 +78,30 @@ class Program:
         self._saves, self._fixed_states = graph.saves, frozenset(states)
         self._state_by_phase: dict[int, dict[Node, None]] = {}
         self._fixed_accesses, self._has_bound_slots = self._current_accesses(), False
-        self._scratch_bytes = scratch_bytes(schedule, self._backend) if isinstance(self._backend, CpuBackend) else 0
+        self._sizing = graph.scope and Sizing(schedule, inputs)
         self._states_read: dict[int, list[Storage]] = {}
         self._executable: Executable[Any] | None = None
         self._nan_search = NanSearch(graph, self._inputs, self._states) if _debug.enabled("nan") else None
-        _debug.show("plan", lambda: repr(self.plan()))
+        traced = tuple(map(traced_value, graph.scope.symbols.values())) if graph.scope else ()
+        _debug.show("plan", lambda: repr(self.plan(symbols=traced)))
 
-    def _memory_report(self, also_held: Iterable[Storage] = ()) -> Memory:
+    def sizes(self, symbols: tuple[int, ...]) -> RunSizes:
+        return self._sizing.at(symbols) if self._sizing else FIXED
+
+    def _capacity_for(self, sizing: Sizing, sizes: RunSizes) -> Capacity:
+        capacity = sizing.capacity_for(sizes)
+        if capacity is sizing.capacity or self._memory_report(capacity.schedule).total <= self._device.memory:
+            return capacity
+        return sizing.capacity_for(sizes, tight=True)
+
+    def _placed_for(self, sizes: RunSizes) -> Schedule:
+        """Return the schedule with the memory plan that a run would use."""
+        return self._capacity_for(self._sizing, sizes).schedule if self._sizing else self._schedule
+
+    def _scratch_bytes(self, schedule: Schedule) -> int:
+        return scratch_bytes(schedule, self._backend) if isinstance(self._backend, CpuBackend) else 0
+
+    def _memory_report(self, schedule: Schedule, also_held: Iterable[Storage] = ()) -> Memory:
         held = Counter[str]()
         for storage in {*self._states.values(), *also_held}:
             held[storage.role] += storage.nbytes
@@ -88,24 +110,25 @@ class Program:
             buffers=held["buffer"] + held["tensor"],
             gradients=held["gradient"],
             optimizer=held["optimizer"],
-            derived=self._schedule.derived.nbytes,
-            arena=whole_pages(self._schedule.arena.nbytes) + self._schedule.saved.nbytes + self._scratch_bytes,
+            derived=schedule.derived.nbytes,
+            arena=whole_pages(schedule.arena.nbytes) + schedule.saved.nbytes + self._scratch_bytes(schedule),
         )
 
-    def plan(self, also_held: Iterable[Storage] = ()) -> Plan:
-        live = self._schedule.peak_of_live_bytes + self._schedule.saved.nbytes + self._scratch_bytes
-        kernels = tuple(_describe(launch) for launch in self._schedule.launches if launch.stage != DERIVED)
+    def plan(self, also_held: Iterable[Storage] = (), symbols: tuple[int, ...] = ()) -> Plan:
+        schedule = self._placed_for(sizes := self.sizes(symbols))
+        live = schedule.peak_of_live_bytes + schedule.saved.nbytes + self._scratch_bytes(schedule)
+        kernels = tuple(_describe(launch, sizes) for launch in schedule.launches if launch.stage != DERIVED)
         tensors = tuple(
             Intermediate(
                 name=display_name(x) or x.op.name,
                 layer=x.origin.layer,
                 backward=x.origin.backward,
-                shape=x.shape,
-                nbytes=x.nbytes,
+                shape=sizes.shape(x),
+                nbytes=sizes.nbytes(x),
             )
-            for x in self._schedule.buffers
+            for x in schedule.buffers
         )
-        return Plan(memory=self._memory_report(also_held), kernels=kernels, tensors=tensors, _live_bytes=live)
+        return Plan(memory=self._memory_report(schedule, also_held), kernels=kernels, tensors=tensors, _live_bytes=live)
 
     @cached_property
     def _arguments_by_stage(self) -> list[set[Node]]:
@@ -171,8 +194,14 @@ class Program:
         written = [states[node] for phase in self._schedule.graph.phases for node in phase.writes if node in states]
         return queues.AccessSet(frozenset(states.values()), frozenset([self._arena, *written]))
 
-    def run(self, values: Sequence[Feed] = (), phase: int = 0, saved: SavedValues | None = None) -> list[Storage]:
-        """Run one phase, and return its outputs in memory of their own. The first phase takes the inputs.
+    def run(
+        self,
+        values: Sequence[Feed] = (),
+        phase: int = 0,
+        saved: SavedValues | None = None,
+        symbols: tuple[int, ...] = (),
+    ) -> list[Storage]:
+        """Run one phase, and return its outputs in memory of their own. The first takes inputs and symbols.
 
         If the graph `saves`, the first phase fills `saved`, if it is given, and a later phase needs it.
 
@@ -184,17 +213,32 @@ class Program:
             executable = self._executable or self._load()
             try:
                 queues.run_lock.acquire(self)
+                if self._sizing and (phase == 0 or saved):
+                    self._resize(executable, saved.sizes if saved and phase else symbols)
+                if saved and phase == 0:
+                    saved.sizes = symbols
                 if self._nan_search:
                     run = partial(self._run, executable, values, phase, saved)
-                    return self._nan_search.run(values, phase, saved, run)
+                    return self._nan_search.run(values, phase, saved, executable.sizes, run)
                 return self._run(executable, values, phase, saved)
             finally:
                 queues.run_lock.release(self)
 
-    def will_succeed(self, values: Sequence[Feed]) -> bool:
+    def _resize(self, executable: Executable[Any], symbols: tuple[int, ...]) -> None:
+        assert self._sizing is not None
+        if (sizes := self._sizing.at(symbols)) is not executable.sizes:
+            if (capacity := self._capacity_for(self._sizing, sizes)) is not self._sizing.capacity:
+                self._require_room(capacity.schedule)
+                self._sizing.capacity = capacity
+            executable.resize(capacity.schedule, sizes)
+
+    def will_succeed(self, values: Sequence[Feed], symbols: tuple[int, ...] = ()) -> bool:
         """Return whether a run on these inputs is known to succeed. If it is known to fail, raise its error."""
-        self._prechecks.run(values)
-        fits = self._executable is not None or self._memory_report().total <= self._device.memory
+        sizes = self.sizes(symbols)
+        with shown_as(sizes.of):
+            (self._prechecks.at(sizes, self._inputs) if self._sizing else self._prechecks).run(values)
+        is_allocated = self._executable is not None and (not self._sizing or self._sizing.capacity.fits(sizes))
+        fits = is_allocated or self._memory_report(self._placed_for(sizes)).total <= self._device.memory
         return self._prechecks.are_complete and fits and not self._nan_search and not self._has_host_calls
 
     @cached_property
@@ -230,22 +274,26 @@ class Program:
         saved.finished_phases = phase + 1
         return outputs
 
-    def profile(self, values: Sequence[Feed]) -> Profile:
+    def profile(self, values: Sequence[Feed], symbols: tuple[int, ...] = ()) -> Profile:
         """Time each kernel of the first phase. State is left as it was."""
         self._wait_for_submitted(values)
         with self._arena.lock:
             executable = self._executable or self._load()
             try:
                 queues.run_lock.acquire(self)
+                if self._sizing:
+                    self._resize(executable, symbols)
                 with executable.saved_in(SavedValues(self)):
                     times = self._timed_runs(executable, values)
             finally:
                 queues.run_lock.release(self)
         medians = [statistics.median(samples[1:]) for samples in zip(*times, strict=True)]
         launches = [launch for launch in self._schedule.launches if launch.stage in (CHECKS, FIRST_PHASE)]
-        limits = roofline.measure(self._device, self._memory_report().total)
+        limits = roofline.measure(self._device, self._memory_report(executable.schedule).total)
         timed = zip(launches, medians, strict=True)
-        return Profile(kernels=tuple(replace(_describe(x), seconds=t, _roofline=limits) for x, t in timed))
+        return Profile(
+            kernels=tuple(replace(_describe(x, self.sizes(symbols)), seconds=t, _roofline=limits) for x, t in timed)
+        )
 
     def _timed_runs(self, executable: Executable[Any], values: Sequence[Feed]) -> list[list[float]]:
         written = [self._states[node] for node in self._schedule.graph.phases[0].writes]
@@ -260,27 +308,32 @@ class Program:
                     executable.restore(storage, array)
         return times
 
-    def _load(self) -> Executable[Any]:
-        memory, room, backend = self._memory_report(), self._device.memory, self._backend
+    def _require_room(self, schedule: Schedule) -> None:
+        memory, room, backend = self._memory_report(schedule), self._device.memory, self._backend
         if memory.total > room:
             limit = "this process may use" if isinstance(backend, CpuBackend) else f"{self._device} has"
             raise OutOfMemoryError(
                 f"this program needs {memory.total / 1e9:,.1f} GB, but {limit} only {room / 1e9:,.1f} GB.\n"
                 f"  memory: {memory}\nA smaller batch needs a smaller arena."
             )
+
+    def _load(self) -> Executable[Any]:
+        self._require_room(self._schedule)
         arenas = self._arena, self._derived_arena or self._arena.next_derived_arena()
         executable = load_executable(self._schedule, self._uncompiled, self._device, self._inputs, self._states, arenas)
+        if self._sizing and executable.schedule is not self._schedule:
+            self._sizing = Sizing(executable.schedule, self._inputs)
         self._executable, self._schedule, self._uncompiled = executable, executable.schedule, None
         return executable
 
 
-def _describe(launch: Launch) -> KernelReport:
+def _describe(launch: Launch, sizes: RunSizes) -> KernelReport:
     return KernelReport(
         name=launch.name,
         algorithm=launch.algorithm or None,
         layer=launch.origin.layer,
         backward=launch.origin.backward,
-        flops=launch.flops,
-        bytes_read=launch.bytes_read,
-        bytes_written=launch.bytes_written,
+        flops=sizes.of(launch.flops),
+        bytes_read=sizes.of(launch.bytes_read),
+        bytes_written=sizes.of(launch.bytes_written),
     )

@@ -1,5 +1,6 @@
 """The functions that create tensors. They follow PyTorch's functions of the same names."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from gradkiln.ops.promotion import number_type
 from gradkiln.ops.views import reshape
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.dims import as_dim
 from gradkiln.tensors import shapes
 from gradkiln.tensors.context import compiling
 from gradkiln.tensors.functions import require
@@ -203,14 +205,14 @@ def arange(
     start, end, step = (x.item() if isinstance(x, Tensor | np.ndarray) else x for x in (start, end, step))
     dtype = None if dtype is None else as_dtype(dtype)
     if dtype is not None and dtype == int64:  # PyTorch truncates the arguments for this type alone.
-        start, end, step = int(start), int(end), int(step)
+        start, end, step = map(math.trunc, (start, end, step))
     if step == 0 or (end - start) * step < 0:
         raise ArgumentError(f"arange cannot get from {start} to {end} in steps of {step}.")
     whole = all(isinstance(number, int | np.integer) for number in (start, end, step))
-    count = int(-((start - end) // step)) if whole else int(np.ceil((end - start) / step))
+    count = as_dim(-((start - end) // step)) if whole else int(np.ceil((end - start) / step))
     shape, dtype = shapes.new("arange", [count], dtype, int64 if whole else float32)
     if not is_float(dtype):
-        start, step = int(start), int(step)
+        start, step = math.trunc(start), math.trunc(step)
     counts = apply(lambda: iota(shape, 0))
     result = ((counts if whole else counts.double()) * step + start).to(dtype, device=device)
     return result.requires_grad_(requires_grad)

@@ -1,7 +1,6 @@
 """Implements `x[key]`. Integers and slices apply first, as in PyTorch; then arrays and masks, as in NumPy."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -18,6 +17,8 @@ from gradkiln.ops.elementwise import converted
 from gradkiln.ops.indexing import as_indices, out_of_range, scatter, spread_index, take
 from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import embed, expand, flip, permute, reshape, take_ranges
+from gradkiln.sizes.dims import as_dim
+from gradkiln.sizes.ranges import ascending, counted, length_of, sliced, whole
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.context import active, compiling
 from gradkiln.tensors.host import as_array, is_array
@@ -33,7 +34,7 @@ class ParsedIndex:
 
     @property
     def _ascending(self) -> list[range]:
-        return [r[::-1] if r.step < 0 else r for r in self.ranges]
+        return list(map(ascending, self.ranges))
 
     @property
     def _reversed(self) -> list[int]:
@@ -43,7 +44,7 @@ class ParsedIndex:
         return reshape(flip(take_ranges(x, self._ascending), self._reversed), self.shape)
 
     def write(self, x: Node, part: Node) -> Node:
-        part = flip(reshape(part, list(map(len, self.ranges))), self._reversed)
+        part = flip(reshape(part, list(map(length_of, self.ranges))), self._reversed)
         place = (x.shape, [r.start for r in self._ascending], [r.step for r in self._ascending])
         return ew.where(embed(fill(True, part.shape, boolean), *place), embed(part, *place), x)
 
@@ -51,7 +52,7 @@ class ParsedIndex:
 def _whole_number(value: Any) -> int:
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
         raise DTypeError(f"an index must be an integer, a slice or a tensor of integers, but got {value!r}.")
-    return operator.index(value)
+    return as_dim(value)
 
 
 def _normalised(part: Any) -> Any:
@@ -91,19 +92,19 @@ def parse(key: Any, shape: Shape) -> ParsedIndex:
                 raise ShapeError(f"a mask of shape {part.shape} does not fit {shape} at dim {axis}.")
             arrays = part.nonzero() if isinstance(part, np.ndarray) and is_mask(part) else [part]
             selection.arrays.update(enumerate(arrays, len(selection.shape)))
-            selection.ranges += map(range, sizes)
+            selection.ranges += map(whole, sizes)
             selection.shape += sizes
         elif isinstance(part, slice):
             bounds = [None if bound is None else _whole_number(bound) for bound in (part.start, part.stop, part.step)]
             if bounds[2] == 0:
                 raise ArgumentError("the step of a slice cannot be 0.")
-            selection.ranges.append(range(shape[axis])[slice(*bounds)] or range(0))
-            selection.shape += (len(selection.ranges[-1]),)
+            selection.ranges.append(sliced(shape[axis], slice(*bounds)))
+            selection.shape += (length_of(selection.ranges[-1]),)
         else:
             position = _whole_number(part)
             if not -shape[axis] <= position < shape[axis]:
                 raise RangeError(f"index {position} is out of range for dim {axis}, of size {shape[axis]}.")
-            selection.ranges.append(range(position % shape[axis], position % shape[axis] + 1))
+            selection.ranges.append(counted(position + shape[axis] if position < 0 else position, 1))
     return selection
 
 

@@ -11,6 +11,7 @@ from gradkiln._dtypes import Array, DType, arithmetic_type, float64, is_float, i
 from gradkiln.graph.node import Node
 from gradkiln.ops.elementwise import cast, converted
 from gradkiln.runtime.storage import between_steps
+from gradkiln.sizes.scope import current
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.context import Trace, compiling, gradients_enabled, recording
 from gradkiln.tensors.host import as_array, type_for
@@ -28,7 +29,7 @@ def as_nodes(trace: Trace, operands: Sequence[Any]) -> list[Any]:
         if isinstance(x, TensorBase):
             return cast(x._as_node(trace), arithmetic_type(float_type)) if x._weak_type else x._as_node(trace)
         if x is None or isinstance(x, int | float | np.generic):
-            return as_array(x).item() if isinstance(x, np.generic) else x
+            return as_array(x).item() if isinstance(x, np.generic) else current(x)
         array = as_array(x)
         return trace.array(array, type_for(array, float_type))
 

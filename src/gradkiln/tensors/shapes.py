@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +14,7 @@ from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew, random
 from gradkiln.ops.transcendental import floor
 from gradkiln.ops.views import wrap_axis
+from gradkiln.sizes.dims import as_dim
 from gradkiln.tensors.context import active
 from gradkiln.tensors.host import as_dtype
 
@@ -42,7 +42,7 @@ def whole_numbers(name: str, given: Sequence[Any]) -> tuple[int, ...]:
     """Return the integers of a call like `f(2, 3)` or `f((2, 3))`."""
     numbers = given[0] if len(given) == 1 and _is_several(given[0]) else given
     try:
-        return tuple(map(operator.index, numbers))
+        return tuple(map(as_dim, numbers))
     except TypeError:
         raise DTypeError(f"{name} takes integers, but got {tuple(numbers)}.") from None
 
@@ -81,7 +81,7 @@ def normal(shape: Shape, dtype: DType) -> Node:
 def new(name: str, size: Sequence[Any], dtype: Any, default: DType) -> tuple[Shape, DType]:
     """Return the checked shape and type of a tensor that is to be made."""
     shape = whole_numbers(name, size)
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ShapeError(f"{name} cannot make a tensor of shape {shape}.")
     require_possible(shape)
     return shape, default if dtype is None else as_dtype(dtype)

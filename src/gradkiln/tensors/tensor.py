@@ -29,6 +29,8 @@ from gradkiln.ops.promotion import can_hold
 from gradkiln.ops.special import elementary, error, gamma
 from gradkiln.runtime.device import Device, as_cuda, gpu_of
 from gradkiln.runtime.storage import Storage, between_steps
+from gradkiln.sizes.dims import same
+from gradkiln.sizes.ranges import length_of
 from gradkiln.tensors import indexing, rebinding, shapes, view_functions
 from gradkiln.tensors.base import TensorBase, View
 from gradkiln.tensors.context import Trace, active, compiling, gradients_enabled, recording
@@ -329,7 +331,7 @@ class Tensor(TensorBase):
     def squeeze(self, dim: Dims = None) -> Tensor:
         """Drop the dimensions of size 1, or only those among `dim`."""
         axes = [] if dim in ((), []) else shapes.axes_of(dim, self.ndim)
-        return self.view([size for axis, size in enumerate(self._shape) if size != 1 or axis not in axes])
+        return self.view([size for axis, size in enumerate(self._shape) if axis not in axes or size != 1])
 
     @with_numpy_keywords
     def unsqueeze(self, dim: int) -> Tensor:
@@ -363,7 +365,7 @@ class Tensor(TensorBase):
         """Repeat dimensions of size 1. A size of -1 keeps the dimension as it is."""
         wanted = shapes.whole_numbers("expand", sizes if size is None else [size])
         known = ((-1,) * len(wanted) + self._shape)[self.ndim :]
-        shape = [old if new == -1 else new for old, new in zip(known, wanted, strict=True)]
+        shape = [old if same(new, -1) else new for old, new in zip(known, wanted, strict=True)]
         return self._alias(partial(views.expand, shape=shape), None)
 
     def expand_as(self, other: Tensor) -> Tensor:
@@ -392,7 +394,9 @@ class Tensor(TensorBase):
 
     def __getitem__(self, key: Any) -> Tensor:
         parsed = indexing.parse(key, self._shape)
-        whole_rows = all(len(part) == size for part, size in zip(parsed.ranges[1:], self._shape[1:], strict=True))
+        whole_rows = all(
+            same(length_of(part), size) for part, size in zip(parsed.ranges[1:], self._shape[1:], strict=True)
+        )
         contiguous = self._contiguous and whole_rows and all(part.step == 1 for part in parsed.ranges)
         part = self._alias(parsed.read, parsed.write, contiguous=contiguous)
         if not parsed.arrays:

@@ -16,6 +16,7 @@ from gradkiln._errors import ArgumentError, DTypeError, Error, FileError, ShapeE
 from gradkiln._text import listed
 from gradkiln.distributed.ranks import Ranks, collective
 from gradkiln.distributed.sharding import SplitAxes
+from gradkiln.jit.shape_history import ShapeHistory
 from gradkiln.nn.module import Module
 from gradkiln.optim.lr_scheduler.base import schedulers_of
 from gradkiln.optim.optimizer import Optimizer
@@ -55,6 +56,7 @@ class TrainerState:
     split: SplitAxes
     # This takes in what PyTorch has changed since the last step.
     refresh: Callable[[], None]
+    shapes: ShapeHistory
     # The paths of the variables that the latest `fit` changed, perhaps after its last checkpoint.
     changed_by_last_fit: set[str] = field(default_factory=set)
     # The folder of the latest `fit`, if that ran to its end.
@@ -184,10 +186,11 @@ def snapshot(trainer: TrainerState, extra: Mapping[str, Any], processes: Sequenc
     return arrays, notes
 
 
-def gather_processes(ranks: Ranks | None, make: Callable[[], ProcessState]) -> list[ProcessState]:
-    """Call `make` on every rank, and return all the results."""
-    with collective(ranks, "save"):
+def gather_processes(trainer: TrainerState, make: Callable[[], ProcessState]) -> list[ProcessState]:
+    """Call `make` on every rank, and return all the results, each with the shapes that its rank has met."""
+    with collective(ranks := trainer.ranks, "save"):
         own = make()
+        own.notes["shapes"] = trainer.shapes.state()
     return list(ranks.calls.comm.allgather(own)) if ranks else [own]
 
 
@@ -245,6 +248,7 @@ def prepare_restore(
             *(weights.prepare_load(module, _under(prefix, arrays)) for prefix, module in extras.items()),
             _prepare_parameters(trainer, arrays, notes["optimizer"]),
             *_prepare_schedulers(trainer, arrays, notes, strict),
+            trainer.shapes.prepare_load(own_process(trainer.ranks, *stored)[0].get("shapes", {})),
         ]
         seed, calls = int(notes["random"]["seed"]), int(notes["random"]["calls"])
 

@@ -4,7 +4,7 @@ import json
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -18,9 +18,10 @@ from gradkiln._errors import ArgumentError, DivergenceError, DTypeError, FileErr
 from gradkiln._text import listed
 from gradkiln.data.loader import Loader
 from gradkiln.distributed.ranks import collective
+from gradkiln.distributed.sharding import SplitAxes
 from gradkiln.nn.modes import preserving_modes
 from gradkiln.tensors.generator import generator
-from gradkiln.tensors.host import is_array
+from gradkiln.tensors.host import is_array, is_from_torch
 from gradkiln.training import checkpoint, progress, rng_state, weights
 from gradkiln.training.interrupts import DeferredInterrupt
 from gradkiln.training.metrics import MetricSums, count_samples
@@ -126,6 +127,9 @@ class Fit:
             self._state.ended_run = self.folder.path.resolve()
 
     def _begin(self) -> None:
+        for kind, batches in (("call", self.batches), ("evaluate", self.validation)):
+            if _ends_unevenly(batches, self._state.split):
+                self._state.shapes.varying_batches.add(kind)
         if self.folder:
             # A caller that sets `folder.settings`, as the command line does, identifies the data there.
             data = {} if self.folder.settings else {"batches": self.batches, "validation": self.validation}
@@ -236,11 +240,10 @@ class Fit:
     def _call(self, method: Callable[..., Any], batch: Any) -> tuple[Any, int, int]:
         """Call `method` on a batch. Return its result, the number of samples on all ranks, and all ranks' flags."""
         filtered = partial(drop_unused_strings, self._state.loss_fn)
+        arguments = _arguments_of(batch)
         if isinstance(batch, Mapping):
-            arguments = list(batch.items())
             result = method(**{key: filtered(key, value) for key, value in arguments})
         else:
-            arguments = list(enumerate(batch if isinstance(batch, tuple | list) else [batch]))
             result = method(*(filtered(key, value) for key, value in arguments))
         samples = count_samples(arguments, self._state.split)
         flags = _STOP * (self._interrupt.signal is not None) + _DUE * (time.monotonic() >= self._due_at)
@@ -296,7 +299,7 @@ class Fit:
         start = time.monotonic()
         if self.folder and self._run:
             variables = partial(self._run.snapshot, within_epoch=bool(self._position.tally.batches))
-            arrays, notes = checkpoint.snapshot(self._state, {}, checkpoint.gather_processes(self._ranks, variables))
+            arrays, notes = checkpoint.snapshot(self._state, {}, checkpoint.gather_processes(self._state, variables))
             self._require_finite({name: x for name, x in arrays.items() if not name.startswith(checkpoint.VALUES)})
             own = {"version": _VERSION, "settings": self._settings(self.folder), "epochs": self.epochs}
             own |= {"best_by": self._best_by(), "preferences": self.folder.preferences}
@@ -369,6 +372,26 @@ def _require_batches(name: str, batches: Any, epochs: int) -> None:
         raise DTypeError(
             f"{name} is an iterator, which is used up after one epoch. Pass a list, a Loader or another re-iterable."
         )
+
+
+def _ends_unevenly(batches: Any, split: SplitAxes) -> bool:
+    """Return whether an epoch's last batch is known to differ in size from its first, without loading any."""
+    if isinstance(batches, Loader):
+        return len(set(batches._sizes())) > 1
+    if isinstance(batches, list | tuple) and batches:
+        first, last = (count_samples(_arguments_of(batch), split) for batch in (batches[0], batches[-1]))
+        return first != last
+    sampler: Any = getattr(batches, "batch_sampler", None) if is_from_torch(batches, "utils.data.DataLoader") else None
+    if not is_from_torch(sampler, "utils.data.BatchSampler") or not isinstance(sampler.sampler, Sized):
+        return False
+    return not sampler.drop_last and len(sampler.sampler) % sampler.batch_size not in (0, len(sampler.sampler))
+
+
+def _arguments_of(batch: Any) -> list[tuple[Any, Any]]:
+    """Return each argument of a step with its keyword or position."""
+    if isinstance(batch, Mapping):
+        return list(batch.items())
+    return list(enumerate(batch if isinstance(batch, tuple | list) else [batch]))
 
 
 def _is_finite(array: Array) -> bool:

@@ -35,7 +35,7 @@ class Trainer:
     `loss_fn` returns the loss, or a tuple or dict that starts with it. Arguments and keywords of the methods go to
     `loss_fn`. The scheduler steps after every update. A program is compiled when a signature is first seen, and all
     programs share one arena. `algorithms` is a `gk.dnn.Policy`, or an algorithm to pin. The default `device` is the
-    model's.
+    model's. An axis becomes a run-time size once it is seen to vary; `dynamic` is as for `gk.compile`.
 
     The model may be PyTorch's. Then `loss_fn` is PyTorch code, results are PyTorch's tensors, and the optimizer and
     scheduler are PyTorch's or gradkiln's. The model and the optimizer keep the trained values in their own tensors.
@@ -56,6 +56,7 @@ class Trainer:
         split: SplitLike = 0,
         algorithms: PolicyLike | None = None,
         comm: Any = None,
+        dynamic: bool | None = None,
     ) -> None:
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
         if is_torch := is_from_torch(model, "nn.Module"):
@@ -83,8 +84,8 @@ class Trainer:
         self._pending: PendingBackward | None = None
         self._ranks, axes = ranks_of(comm), SplitAxes(split, loss_fn, skipped=1)
         # The programs do not refer to the trainer, so that dropping it frees its arena at once.
-        strategy = choose_strategy(model, device, axes, algorithms, self._ranks)
-        self._arena = strategy.arena
+        strategy = choose_strategy(model, device, axes, algorithms, dynamic, self._ranks)
+        self._arena, self._options = strategy.arena, strategy.options
         self._step: TrainingStep | torch_step.TorchStep
         self._evaluation: CompiledFunction
         if is_torch:
@@ -95,7 +96,16 @@ class Trainer:
             self._step = strategy.compile_step(objective)
             self._evaluation = strategy.compile(objective.loss, objective.name, objective.roots, strict_policy=False)
         self._state = checkpoint.TrainerState(
-            self._model, model, loss_fn, self._optimizer, optimizer, scheduler, self._ranks, axes, self._step.refresh
+            self._model,
+            model,
+            loss_fn,
+            self._optimizer,
+            optimizer,
+            scheduler,
+            self._ranks,
+            axes,
+            self._step.refresh,
+            strategy.options.history,
         )
         if self._ranks:
             broadcast_state(self._ranks, self._state)
@@ -119,6 +129,11 @@ class Trainer:
     def scheduler(self) -> Any:
         """The learning-rate scheduler, or None."""
         return self._scheduler
+
+    @property
+    def compilations(self) -> int:
+        """How many programs the trainer has compiled, or loaded from the disk cache."""
+        return self._options.counter.compilations
 
     def _has_gradients(self) -> bool:
         self._step.refresh()
@@ -288,7 +303,7 @@ class Trainer:
             return state
 
         with self._arena.call_lock:
-            processes = checkpoint.gather_processes(self._ranks, variables)
+            processes = checkpoint.gather_processes(self._state, variables)
             contents = partial(checkpoint.snapshot, self._state, extra or {}, processes)
             on_first_rank(self._ranks, "save", lambda: checkpoint.write_arrays(path, *contents()))
 

@@ -13,8 +13,11 @@ from gradkiln.backends.backend import in_memory
 from gradkiln.loops import kernel as ir
 from gradkiln.loops.index import Atom, Index
 from gradkiln.loops.values import Value
+from gradkiln.sizes.dims import is_dynamic, known_divisor, upper_bound
+from gradkiln.sizes.size import constant_term
 
 ENTRY = "@kernel"
+_SIZES = "%sizes"
 
 # "no-builtins" keeps loops from becoming calls to memset; the widths keep LLVM from halving AVX-512 vectors.
 _ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "prefer-vector-width"="512"'
@@ -60,7 +63,7 @@ def _numbers(numbers: Sequence[int], element: str) -> str:
 
 
 def _are_close(steps: Sequence[int]) -> bool:
-    return 0 < max(steps) - min(steps) < _MAX_GAP * len(steps)
+    return not is_dynamic(*steps) and 0 < max(steps) - min(steps) < _MAX_GAP * len(steps)
 
 
 def render(kernel: ir.KernelIR, *, cheap_masks: bool = False) -> str:
@@ -79,28 +82,49 @@ class _LlvmRenderer:
         self._count = 0
         self._globals: dict[str, None] = {}
         self._buffers = {buffer: f"%a{number}" for number, buffer in enumerate(kernel.arguments)}
+        self._buffers[kernel.size_table] = _SIZES
         self._registers: dict[ir.Register, str] = {}
         # This names the values that dominate the current point. Leaving a block removes those that it added.
         self._known: dict[Hashable, str] = {kernel.task: "%task"}
 
     def module(self) -> str:
         self._statements(self._kernel.body)
-        pointers = {name: buffer for buffer, name in self._buffers.items() if buffer.space != "table"}
+        body = self._with_numbers_loaded()
+        self._lines, self._known = [], {}
+        scratch = {name: buffer for buffer, name in self._buffers.items() if buffer.space == "scratch"}
+        for name, buffer in scratch.items():
+            self._lines.append(f"{name} = getelementptr i8, ptr %scratch, i64 {self._number(buffer.byte_offset)}")
+        arguments = [self._buffers[x] for x in self._kernel.arguments] + [_SIZES] * bool(self._kernel.numbers)
         fetch = []
-        for number, (name, buffer) in enumerate(pointers.items()):
-            if buffer.space == "argument":
-                fetch.append(f"{name}.at = getelementptr ptr, ptr %args, i64 {number}")
-                fetch.append(f"{name} = load ptr, ptr {name}.at")
-            else:
-                fetch.append(f"{name} = getelementptr i8, ptr %scratch, i64 {buffer.byte_offset}")
-        parameters = ", ".join(["i64 %task", *(f"ptr noalias {name}" for name in pointers)])
+        for number, name in enumerate(arguments):
+            fetch += [f"{name}.at = getelementptr ptr, ptr %args, i64 {number}", f"{name} = load ptr, ptr {name}.at"]
+        parameters = ", ".join(["i64 %task", *(f"ptr noalias {name}" for name in (*arguments, *scratch))])
         # The body is a separate function so that its pointers can be declared `noalias`.
         return "\n".join([
             *self._globals,
-            self._function(f"@body({parameters})"),
+            self._function(f"@body({parameters})", body),
             f"define void {ENTRY}(ptr %args, i64 %task, ptr %scratch) {_ATTRIBUTES} {{", *fetch,
-            f"call void @body({parameters})", "ret void", "}",
+            *self._with_numbers_loaded(), f"call void @body({parameters})", "ret void", "}",
         ])  # fmt: skip
+
+    def _with_numbers_loaded(self) -> list[str]:
+        """Return the current function's lines, after the loads of the entries of the size table that they use."""
+        used = re.findall(r"%n(\d+)", "\n".join(self._lines)) if self._kernel.numbers else []
+        loads = []
+        for slot in dict.fromkeys(used):
+            loads += [f"%at{slot} = getelementptr i64, ptr {_SIZES}, i64 {slot}", f"%n{slot} = load i64, ptr %at{slot}"]
+        return loads + self._lines
+
+    def _number(self, number: int, lanes: int = 1) -> str:
+        """Name an integer. A run-time size leaves its constant parts in the code, where LLVM can use them."""
+        if not is_dynamic(number):
+            return _offset(number, lanes)
+        constant = constant_term(number)
+        scale = known_divisor(number - constant) * (1 if upper_bound(number - constant) > 0 else -1)
+        name = f"%n{self._kernel.slot_of((number - constant) // scale)}"
+        name = name if scale == 1 else self._pure(f"mul nsw i64 {name}, {scale}")
+        name = self._pure(f"add nsw i64 {name}, {constant}") if constant else name
+        return name if lanes == 1 else self._broadcast(name, int64, lanes)
 
     def _name(self, prefix: str) -> str:
         self._count += 1
@@ -131,16 +155,16 @@ class _LlvmRenderer:
 
     def _index(self, index: Index, lanes: int = 1) -> str:
         if not index.terms:
-            return _offset(index.constant, lanes)
+            return self._number(index.constant, lanes)
         if index.lanes < lanes:
             return self._broadcast(self._index(index), int64, lanes)
         kind, total = _type(int64, lanes), ""
         for atom, scale in index.terms.items():
             term = self._atom(atom) if atom.lanes == lanes else self._broadcast(self._atom(atom), int64, lanes)
             if scale != 1:
-                term = self._pure(f"mul nsw {kind} {term}, {_offset(scale, lanes)}")
+                term = self._pure(f"mul nsw {kind} {term}, {self._number(scale, lanes)}")
             total = self._pure(f"add nsw {kind} {total}, {term}") if total else term
-        return self._pure(f"add nsw {kind} {total}, {_offset(index.constant, lanes)}") if index.constant else total
+        return self._pure(f"add nsw {kind} {total}, {self._number(index.constant, lanes)}") if index.constant else total
 
     def _atom(self, atom: Atom) -> str:
         if atom.kind == "variable":
@@ -150,16 +174,21 @@ class _LlvmRenderer:
         if atom.kind == "value":
             return self._value(atom.operand)
         kind, operand = _type(int64, atom.lanes), self._index(atom.operand, atom.lanes)
+        bound, is_constant = self._number(atom.bound, atom.lanes), not is_dynamic(atom.bound)
         if atom.kind in ("min", "max"):
-            arguments = [(kind, operand), (kind, _offset(atom.bound, atom.lanes))]
+            arguments = [(kind, operand), (kind, bound)]
             return self._pure(self._call(kind, f"s{atom.kind}.{_suffix(int64, atom.lanes)}", arguments))
         instruction = _INDEX_INSTRUCTIONS[atom.kind]
-        if atom.operand.high >= 2**31 or atom.bound.bit_count() == 1:
-            return self._pure(f"{instruction} {kind} {operand}, {_offset(atom.bound, atom.lanes)}")
+        is_narrow = atom.operand.is_below(2**31) and upper_bound(atom.bound) < 2**31
+        if not is_narrow or (is_constant and atom.bound.bit_count() == 1):
+            return self._pure(f"{instruction} {kind} {operand}, {bound}")
         # Dividing in 32 bits is a single multiplication, and has vector instructions.
         narrow = _type(int32, atom.lanes)
         operand = self._pure(f"trunc {kind} {operand} to {narrow}")
-        result = self._pure(f"{instruction} {narrow} {operand}, {_literal(atom.bound, int32, atom.lanes)}")
+        bound = (
+            _literal(atom.bound, int32, atom.lanes) if is_constant else self._pure(f"trunc {kind} {bound} to {narrow}")
+        )
+        result = self._pure(f"{instruction} {narrow} {operand}, {bound}")
         return self._pure(f"zext {narrow} {result} to {kind}")
 
     def _value(self, value: Value, lanes: int = 0) -> str:
@@ -182,6 +211,8 @@ class _LlvmRenderer:
         op, lanes = value.op, value.lanes
         if op == "index":
             return self._index(value.detail, lanes)
+        if op == "formula":
+            return self._pure(f"bitcast i64 %n{self._kernel.slot_of(value.detail)} to double")
         if op == "shuffle":
             a, b = map(self._value, value.args)
             picked = self._shuffle(value.dtype, value.args[0].lanes, a, b, value.detail)
@@ -241,6 +272,10 @@ class _LlvmRenderer:
     def _address(self, buffer: ir.Buffer, offset: Index) -> str:
         """Add the constant last, so that neighbouring accesses share a register and differ only in displacement."""
         element, address = _type(in_memory(buffer.dtype)), self._base(buffer)
+        if is_dynamic(offset.constant):
+            fixed = constant_term(offset.constant)
+            address = self._pure(f"getelementptr {element}, ptr {address}, i64 {self._number(offset.constant - fixed)}")
+            offset = Index(fixed, offset.terms)
         if offset.terms:
             variable = self._index(offset - offset.constant, offset.lanes)
             address = self._pure(f"getelementptr {element}, ptr {address}, {_type(int64, offset.lanes)} {variable}")
@@ -312,6 +347,15 @@ class _LlvmRenderer:
     def _store(self, store: ir.Store) -> None:
         dtype, lanes, strided = in_memory(store.buffer.dtype), store.offset.lanes, store.offset.strided()
         kind, align, value = _type(dtype, lanes), f"align {dtype.itemsize}", self._value(store.value.astype(dtype))
+        if store.mask is not None:
+            is_contiguous = strided is not None and strided[1] == 1
+            address = self._address(store.buffer, store.offset.first_lane if is_contiguous else store.offset)
+            pointer, name = (
+                ("ptr", "store.{}.p0") if is_contiguous else (f"<{lanes} x ptr>", f"scatter.{{}}.v{lanes}p0")
+            )
+            arguments = [(kind, value), (pointer, address), (_type(boolean, lanes), self._value(store.mask))]
+            self._lines.append(self._call("void", f"masked.{name.format(_suffix(dtype, lanes))}", arguments))
+            return
         if strided and (lanes == 1 or strided[1] == 1):
             address = self._address(store.buffer, strided[0])
             if whole := self._under_mask(lanes):
@@ -362,17 +406,18 @@ class _LlvmRenderer:
         self._lines, self._label, self._registers, self._known = [], "entry", {}, passed
         self._statements(block.body)
         kinds |= {name: "ptr noalias" for buffer, name in self._buffers.items() if buffer.space != "table"}
-        used = set(re.findall(r"%\w+", "\n".join(self._lines)))
+        body = self._with_numbers_loaded()
+        used = set(re.findall(r"%\w+", "\n".join(body)))
         parameters = ", ".join(f"{kind} {name}" for name, kind in kinds.items() if name in used)
         signature = f"{self._name('@part')}({parameters})"
-        self._globals[self._function(signature)] = None
+        self._globals[self._function(signature, body)] = None
         self._lines, self._label, self._registers, self._known = outer
         self._lines.append(f"call void {signature}")
 
-    def _function(self, signature: str) -> str:
+    def _function(self, signature: str, body: list[str]) -> str:
         slots = [f"{name} = alloca {_type(r.dtype, r.lanes)}" for r, name in self._registers.items()]
         head = f"define internal void {signature} noinline {_ATTRIBUTES} {{"
-        return "\n".join([head, "entry:", *slots, *self._lines, "ret void", "}"])
+        return "\n".join([head, "entry:", *slots, *body, "ret void", "}"])
 
     def _scoped(self, body: Sequence[ir.Statement], variables: Mapping[Atom, str]) -> None:
         size = len(self._known)
@@ -384,7 +429,7 @@ class _LlvmRenderer:
     def _loop(self, loop: ir.For) -> None:
         start, stop = self._index(loop.start), self._index(loop.stop)
         top, end, counter, before = self._name("loop"), self._name("end"), self._name("%i"), self._label
-        runs = "true" if (loop.stop - loop.start).low > 0 else self._pure(f"icmp slt i64 {start}, {stop}")
+        runs = "true" if (loop.stop - loop.start).is_at_least(1) else self._pure(f"icmp slt i64 {start}, {stop}")
         self._lines.append(f"br label %{top}" if runs == "true" else f"br i1 {runs}, label %{top}, label %{end}")
         self._start(top)
         phi = len(self._lines)

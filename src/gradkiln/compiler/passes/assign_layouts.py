@@ -7,6 +7,7 @@ from gradkiln.ops.elementwise import Pointwise
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.pooling import Pooling, Unpool
 from gradkiln.ops.views import Permute, Reshape, copy, keep
+from gradkiln.sizes.dims import typical
 
 # To vectorize across images, pooling needs an axis of length 8 (AVX2's float32 lanes), and can use 16 (AVX-512).
 _MIN_LANES, _MAX_LANES = 8, 16
@@ -44,18 +45,18 @@ def _pooling_layout(node: Node) -> Order | None:
     """Return the layout in which pooling or its gradient must read its operands, or None if any layout suits."""
     if isinstance(node.op, Pooling | Unpool):
         rank, last = len(node.op.windows), node.op.windows[-1]
-        size, outputs, stride = last.size, last.outputs, last.stride
+        size, outputs, stride = typical(last.size), typical(last.outputs), typical(last.stride)
     elif isinstance(node.op, Overlap) and node.op.axis == len(node.shape) - 1:
-        outputs, size = sorted((node.shape[-1], node.inputs[0].shape[-1]))
+        outputs, size = sorted(map(typical, (node.shape[-1], node.inputs[0].shape[-1])))
         rank, stride = 1, size // outputs
     else:
         return None
     leading = range(len(node.shape) - rank)
     if ordered := next((x for x in node.inputs if x.innermost in leading and x.order), None):
         return ordered.order
-    longest = max(leading, key=lambda axis: (min(node.shape[axis], _MAX_LANES), axis), default=None)
+    longest = max(leading, key=lambda axis: (min(typical(node.shape[axis]), _MAX_LANES), axis), default=None)
     suits_rows = size == 1 or (stride <= _MAX_ROW_STRIDE and outputs >= _MIN_ROW_WINDOWS)
-    if longest is None or node.shape[longest] < _MIN_LANES or suits_rows:
+    if longest is None or typical(node.shape[longest]) < _MIN_LANES or suits_rows:
         return None
     # The windows of a row are few or far apart, so vectors run across images instead.
     return (*(axis for axis in range(len(node.shape)) if axis != longest), longest)

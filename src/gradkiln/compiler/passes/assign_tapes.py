@@ -18,6 +18,7 @@ from gradkiln.ops.reduction import reduce
 from gradkiln.ops.scan import RowAxes, is_running, steps_per_element, trip_count
 from gradkiln.ops.tapes import FinishedTape, Get, Put, Repeat, Tape
 from gradkiln.ops.views import copy, reshape, take_range
+from gradkiln.sizes.ranges import counted
 
 
 def assign_tapes(loop: Loop) -> list[Node]:
@@ -96,7 +97,7 @@ class _TapeAssigner:
         tape, shift, state = location
         rows = self._rows.get(state) if state else None
         with attributed_to(value.origin if value in self._loop else self._loop.end.origin):
-            if state and rows is not None and (self._reverse or tape.shape[0] <= self._loop.count):
+            if state and rows is not None and (self._reverse or tape.shape[0] != self._loop.count + 1):
                 # A kernel may also compute rows that are not running. They must keep their initial or final state.
                 kept = state.inputs[0] if self._reverse else self._gets[state]
                 value = ew.where(is_running(self._step, state.shape, rows), value, kept)
@@ -107,12 +108,12 @@ class _TapeAssigner:
         value, count, slots = result.inputs[0], self._loop.count, tape.shape[0]
         if not isinstance(result.op, Final):
             shift = self._locations[value].shift
-            return take_range(tape, 0, range(shift, shift + count))
+            return take_range(tape, 0, counted(shift, count))
         if self._reverse or slots == 1 or not self._step.inputs:
             slot = 0 if self._reverse else count % slots
-            return reshape(take_range(tape, 0, range(slot, slot + 1)), value.shape)
+            return reshape(take_range(tape, 0, counted(slot, 1)), value.shape)
         # Each row ends in the slot given by its length, modulo 2 if the tape is double-buffered.
-        slots_of_rows = self._lengths(value) if slots > count else ew.bitwise_and(self._lengths(value), 1)
+        slots_of_rows = self._lengths(value) if slots == count + 1 else ew.bitwise_and(self._lengths(value), 1)
         return reshape(gather(tape, reshape(slots_of_rows, (1, *value.shape)), 0), value.shape)
 
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from gradkiln._lru import LruCache
 from gradkiln.compiler.compilation import Compilation
 from gradkiln.compiler.kernel_signature import KernelSignature, signature_of
-from gradkiln.compiler.schedule import HostLaunch, Jump, Launch, display_name
+from gradkiln.compiler.schedule import SIZE_TABLE, HostLaunch, Jump, Launch, display_name
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.graph.recurrence import step_operator
 from gradkiln.kernels.fusion import FusedBody, Fusion, owner_of
 from gradkiln.loops.builder import Builder
 from gradkiln.ops.host_call import HostCall
 from gradkiln.ops.tapes import Tape
+from gradkiln.sizes.dims import is_dynamic, typical
 
 # Source is cached across programs, so that a new batch size, say, reuses the kernels that only touch weights.
 _MAX_CACHED_CHARACTERS = 8 << 20
@@ -27,6 +28,8 @@ class _Code(NamedTuple):
     scratch_bytes: int
     # The index of each argument in `KernelSignature.owners`.
     owner_indices: tuple[int, ...]
+    # Where the kernel's size table starts in that of the schedule, if it has one.
+    first_number: int | None
 
 
 _recent_code = LruCache[Hashable, _Code](_MAX_CACHED_CHARACTERS)
@@ -49,13 +52,15 @@ def codegen(c: Compilation) -> None:
         repeats = repeats // step.count if item.ends else repeats * step.count
         if c.backend.unrolls_loops and arguments[0].inputs:
             predicates = predicates[:-1] if item.ends else [*predicates, arguments]
-    c.schedule.scratch_bytes = max((launch.scratch_bytes for launch in c.schedule.launches), default=0)
+    if c.graph.scope is None:
+        c.schedule.scratch_bytes = max((launch.scratch_bytes for launch in c.schedule.launches), default=0)
 
 
 class _Generator:
     def __init__(self, c: Compilation) -> None:
         self._overwrites, self._backend, self._context = c.overwrites, c.backend, c.backend.code_context or object()
         self._generated: dict[Hashable, _Code] = {}
+        self._numbers = c.schedule.numbers
 
     def launch(self, fusion: Fusion, stage: int, repeats: int, predicates: Sequence[Sequence[Node]]) -> Launch:
         if fusion.anchor and isinstance(fusion.anchor.op, HostCall):
@@ -64,23 +69,26 @@ class _Generator:
         key = self._context, signature.key, len(predicates)
         if (code := self._generated.get(key)) is None:
             code = self._generated[key] = _recent_code.get(key) or self._generate(fusion, signature, predicates)
-            _recent_code.put(key, code, len(code.source))
+            if code.first_number is None and not is_dynamic(code.tasks):  # Sizes belong to a single program.
+                _recent_code.put(key, code, len(code.source))
+        table = {} if code.first_number is None else {SIZE_TABLE: code.first_number * SIZE_TABLE.nbytes}
+        buffers = (signature.owners[index] for index in code.owner_indices)
         reads = [leaf for leaf in fusion.reads if not isinstance(leaf.op, Tape)]
         # To estimate the bytes read, assume that each step reads one slice of a large operand, and all of a small one.
-        positions = repeats * math.prod(fusion.shape)
+        positions = typical(repeats * math.prod(fusion.shape))
         return Launch(
             source=code.source,
             tasks=code.tasks,
             threads=code.threads,
             scratch_bytes=code.scratch_bytes,
-            arguments=[*itertools.chain(*predicates), *(signature.owners[index] for index in code.owner_indices)],
-            shifts=signature.shifts,
+            arguments=[*itertools.chain(*predicates), *buffers, *table],
+            shifts=signature.shifts | table,
             stage=stage,
             name="+".join(dict.fromkeys(filter(None, map(display_name, fusion.members)))) or "copy",
             origin=next(iter(fusion.members)).origin,
             algorithm=_algorithm_of(fusion),
             flops=repeats * sum(member.op.flops(member) for member in fusion.members),
-            bytes_read=sum(leaf.nbytes * (repeats if leaf.size < positions else 1) for leaf in reads),
+            bytes_read=sum(leaf.nbytes * (repeats if leaf.typical_size < positions else 1) for leaf in reads),
             bytes_written=repeats * sum(output.nbytes for output in fusion.outputs.values()),
         )
 
@@ -110,7 +118,9 @@ class _Generator:
         body = FusedBody(k, fusion, self._overwrites, signature.slices)
         self._backend.library.emit(k, body)
         source, indices = self._backend.render(k.kernel), tuple(map(signature.owners.index, body.buffers))
-        return _Code(source, k.kernel.tasks, k.kernel.threads, k.kernel.scratch_bytes, indices)
+        first_number = len(self._numbers) if k.kernel.numbers else None
+        self._numbers += k.kernel.numbers
+        return _Code(source, k.kernel.tasks, k.kernel.threads, k.kernel.scratch_bytes, indices, first_number)
 
 
 def _algorithm_of(fusion: Fusion) -> str:

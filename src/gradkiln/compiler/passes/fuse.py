@@ -24,6 +24,7 @@ from gradkiln.ops.reduction import Fold, Reduce, kept_shape
 from gradkiln.ops.scan import RowAxes
 from gradkiln.ops.tapes import FinishedTape, Put, Repeat
 from gradkiln.ops.views import Copy
+from gradkiln.sizes.dims import typical
 
 # These bounds keep compile time linear in the size of the graph.
 _MAX_MEMBERS = 48
@@ -57,13 +58,13 @@ def _drop_unit_axes(axes: AxisMap, shape: Shape) -> AxisMap:
 
 def _transposed_axis(node: Node, access: _Access) -> int | None:
     """Return the source's contiguous axis, if the node is a large copy that transposes everything that it reads."""
-    if not isinstance(node.op, Copy) or node.size < MIN_TRANSPOSED:
+    if not isinstance(node.op, Copy) or node.typical_size < MIN_TRANSPOSED:
         return None
     old, new = node.inputs[0].innermost, node.innermost
     assert old is not None and new is not None
-    large = {leaf: axes for leaf, axes in access.reads.items() if axes is None or leaf.size >= node.size}
+    large = {x: axes for x, axes in access.reads.items() if axes is None or x.typical_size >= node.typical_size}
     contiguous = {old if axes is None else axes[leaf.innermost or 0] for leaf, axes in large.items()}
-    is_long = min(node.shape[old], node.shape[new]) >= _MIN_TRANSPOSED_LENGTH
+    is_long = min(typical(node.shape[old]), typical(node.shape[new])) >= _MIN_TRANSPOSED_LENGTH
     return old if old != new and contiguous == {old} and is_long else None
 
 
@@ -198,10 +199,10 @@ class _Fuser:
         final_fold.members[node] = _drop_unit_axes(fusion.members[node], node.shape)
 
     def _candidates(self, domain: Node, access: _Access, group: tuple[int, bool] | None) -> Iterator[Fusion]:
-        largest_first = sorted(access.reads, key=lambda leaf: (-leaf.size, -leaf.serial))
+        largest_first = sorted(access.reads, key=lambda leaf: (-leaf.typical_size, -leaf.serial))
         yield from dict.fromkeys(self._producers[leaf] for leaf in largest_first if leaf in self._producers)
         for leaf in largest_first:
-            if leaf.size >= domain.size and (leaf.size > 1 or is_state(leaf)):
+            if leaf.typical_size >= domain.typical_size and (leaf.typical_size > 1 or is_state(leaf)):
                 yield from reversed(self._readers[leaf][-_MAX_SIBLINGS:])
         if group in self._last_scalar_kernel:
             yield self._last_scalar_kernel[group]

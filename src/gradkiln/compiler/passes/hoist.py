@@ -21,6 +21,7 @@ from gradkiln.ops.ragged import PackedRows
 from gradkiln.ops.reduction import Reduce, reduce
 from gradkiln.ops.scan import At, RowAxes, Running, at_step, trip_count, zero_where_not_run
 from gradkiln.ops.views import Embed, Expand, Flip, Permute, Reshape, Slice, expand, permute, reshape, swap_axes
+from gradkiln.sizes.dims import typical
 
 # These operators can be applied to all steps at once, on *stacks*: arrays with a leading axis of steps.
 _UNWEIGHTED = ew.Pointwise | Reshape | Expand | Permute | Flip | Reduce | Slice | Embed | Concatenate | Gather
@@ -63,9 +64,9 @@ class _Hoister:
         self._stacks: dict[Node, Node] = {}
         self._packed_rows = cache(partial(PackedRows, loop.step))
         products = (node for node in body if node in self._stateless and isinstance(node.op, _WEIGHTED))
-        kept = sum(x.nbytes for x in [*loop.results, *(x.inputs[0] for x in body if _is_input(loop, x))])
+        kept = sum(x.typical_nbytes for x in [*loop.results, *(x.inputs[0] for x in body if _is_input(loop, x))])
         max_bytes = max(_MAX_SMALL_STACK_BYTES, _MAX_STACK_GROWTH * kept)
-        self._hoisted = {x for x in products if loop.count * x.nbytes <= max_bytes}
+        self._hoisted = {x for x in products if typical(loop.count * x.nbytes) <= max_bytes}
         self._feeds_states = set(ancestors(self._states.values(), lambda x: x in loop and x not in self._hoisted))
         # The products that feed no loop state, and the nodes computed from them.
         self._sunk: set[Node] = set()

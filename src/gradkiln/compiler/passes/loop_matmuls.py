@@ -13,6 +13,7 @@ from gradkiln.ops.constants import fill, filled_with
 from gradkiln.ops.gates import gates
 from gradkiln.ops.matmul import Matmul, matmul
 from gradkiln.ops.views import Slice, take_range
+from gradkiln.sizes.ranges import between
 
 # *Gates* are products of one matrix with several weights, as in an LSTM. One kernel holds all their accumulators.
 _MAX_MERGED_GATES = 6
@@ -36,7 +37,7 @@ def split_operands(loop: Loop) -> list[Node]:
         labelled = zip(hoistable, parts_of(node.inputs[0], 1).items(), strict=True)
         for _, run in itertools.groupby(labelled, lambda pair: pair[0]):
             ranges, parts = zip(*(item for _, item in run), strict=True)
-            weights = take_range(node.inputs[1], 0, range(ranges[0].start, ranges[-1].stop))
+            weights = take_range(node.inputs[1], 0, between(ranges[0].start, ranges[-1].stop))
             products.append(matmul(concatenate(parts, 1), weights))
         return reduce(ew.add, products)
 
@@ -45,7 +46,7 @@ def split_operands(loop: Loop) -> list[Node]:
 
 def _columns_taken(node: Node) -> range | None:
     found = node.op.single_axis_range(node) if isinstance(node.op, Slice) and len(node.shape) == 2 else None
-    return found[1] if found and found[0] == 1 else None
+    return found[1] if found and found[0] == 1 and isinstance(found[1], range) else None
 
 
 def split_gates(loop: Loop) -> list[Node]:

@@ -8,6 +8,7 @@ from gradkiln.graph.recurrence import Scopes, step_operator
 from gradkiln.kernels.algorithms import KernelOp
 from gradkiln.loops.builder import MAX_UNROLLED_STEPS
 from gradkiln.ops.elementwise import Pointwise
+from gradkiln.sizes.dims import typical
 
 # Storing a vector and loading it again costs about as much as this many instructions.
 _STORE_COST = 24
@@ -86,9 +87,9 @@ def _reads_of_each_element(nodes: list[Node], users: dict[Node, list[Node]], sco
         reads[node] = sum(
             (reads[user] if user.op.is_view else 1)
             * user.op.reads(user, user.inputs.index(node))
-            * user.size
-            * math.prod(step_operator(step).count for step in scopes.of(user) - scopes.of(node))
-            / max(node.size, 1)
+            * user.typical_size
+            * math.prod(typical(step_operator(step).count) for step in scopes.of(user) - scopes.of(node))
+            / max(node.typical_size, 1)
             for user in users[node]
         )
     return reads
@@ -99,13 +100,13 @@ def _worth_recomputing(node: Node, expression: _Expression, reads: float, users:
         return False
     if node.op.is_view or reads <= 1:
         return True
-    loaded = sum(min(leaf.nbytes, node.size * leaf.dtype.itemsize) for leaf in expression.leaves)
-    if expression.work <= _STORE_COST and node.nbytes > max(_MIN_LARGE_BYTES, _MIN_EXPANSION * loaded):
+    loaded = sum(min(leaf.typical_nbytes, node.typical_size * leaf.dtype.itemsize) for leaf in expression.leaves)
+    if expression.work <= _STORE_COST and node.typical_nbytes > max(_MIN_LARGE_BYTES, _MIN_EXPANSION * loaded):
         return True
     if expression.work * (reads - 1) > _STORE_COST:
         return False
-    if loaded < _MAX_SINGLE_LOAD_RATIO * node.nbytes:
+    if loaded < _MAX_SINGLE_LOAD_RATIO * node.typical_nbytes:
         return True
     # Recomputing from several arrays in the backward pass would keep them all alive until then.
     read_in_backward = any(user.origin.backward != node.origin.backward for user in users)
-    return not read_in_backward and loaded * (reads - 1) < node.nbytes * (1 + reads)
+    return not read_in_backward and loaded * (reads - 1) < node.typical_nbytes * (1 + reads)

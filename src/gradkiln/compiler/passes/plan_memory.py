@@ -5,6 +5,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from gradkiln.ops.elementwise import Pointwise
 from gradkiln.ops.reduction import Reduce
 from gradkiln.ops.tapes import Slot
 from gradkiln.ops.views import Copy, Reshape
+from gradkiln.sizes.dims import is_dynamic
 
 # `_tightest_fit` stops searching once the arena is within this factor of its lower bound, the peak of live bytes.
 _GOOD_ENOUGH_RATIO = 1.02
@@ -32,17 +34,31 @@ def plan_memory(c: Compilation) -> None:
     lifetimes, persistent, kept = _lifetimes(c)
     c.lifetimes = {node: life for node, life in lifetimes.items() if node not in kept}
     c.saved = [node for node in lifetimes if node in kept]
-    arena, derived, saved = MemoryBlock(*place(c.lifetimes)), _end_to_end(persistent), _end_to_end(c.saved)
-    for offsets in (arena.offsets, saved.offsets):
-        offsets.update({node: offsets[owner] for node, owner in c.overwrites.items() if owner in offsets})
-    inputs = [x for x in c.graph.nodes() if isinstance(x.op, Input)]
-    peak = peak_of_live_bytes(list(c.lifetimes.values()))
-    c.schedule = Schedule(c.graph, inputs, [], arena, 0, peak, derived, saved, list(lifetimes), c.overwrites)
+    inputs, empty = [x for x in c.graph.nodes() if isinstance(x.op, Input)], MemoryBlock({}, 0)
+    derived = _end_to_end({node: node.nbytes for node in persistent})
+    spans = {node: (life.first, life.last) for node, life in c.lifetimes.items()}
+    c.schedule = Schedule(c.graph, inputs, [], empty, 0, 0, derived, empty, list(lifetimes), c.overwrites, spans)
+    if c.graph.scope is None:
+        c.schedule = replace(with_buffers_placed(c.schedule, lambda nbytes: nbytes), live_ranges={})
+    else:  # The program will place the buffers again, for the batches that it meets.
+        c.schedule = with_buffers_placed(c.schedule, lambda nbytes: 0)
 
 
-def _end_to_end(nodes: Sequence[Node]) -> MemoryBlock:
-    *starts, end = itertools.accumulate((aligned(node.nbytes) for node in nodes), initial=0)
-    return MemoryBlock(dict(zip(nodes, starts, strict=True)), end)
+def with_buffers_placed(schedule: Schedule, capacity: Callable[[int], int]) -> Schedule:
+    """Return a schedule with new `arena` and `saved` blocks. `capacity` maps a buffer's bytes to those it gets."""
+    spans, sizes = schedule.live_ranges, {node: capacity(node.nbytes) for node in schedule.buffers}
+    lifetimes = {node: Lifetime(*span, sizes[node]) for node, span in spans.items()}
+    arena, saved = MemoryBlock(*place(lifetimes)), _end_to_end({x: n for x, n in sizes.items() if x not in spans})
+    for block in (arena, saved):
+        aliases = {node: owner for node, owner in schedule.overwrites.items() if owner in block.offsets}
+        block.capacities = {x: sizes[aliases.get(x, x)] for x in (*block.offsets, *aliases) if is_dynamic(x.size)}
+        block.offsets.update({node: block.offsets[owner] for node, owner in aliases.items()})
+    return replace(schedule, arena=arena, saved=saved, peak_of_live_bytes=peak_of_live_bytes([*lifetimes.values()]))
+
+
+def _end_to_end(sizes: Mapping[Node, int]) -> MemoryBlock:
+    *starts, end = itertools.accumulate(map(aligned, sizes.values()), initial=0)
+    return MemoryBlock(dict(zip(sizes, starts, strict=True)), end)
 
 
 def aligned(nbytes: int) -> int:
@@ -102,7 +118,7 @@ def _reuse_in_place(fusion: Fusion, dying: Container[Node], taken: Container[Nod
             free[leaf] = strides_along(leaf, axes)
         elif leaf in dying and _is_read_flat(fusion, leaf):
             pairs_of_axes = enumerate(zip(fusion.shape, dense_strides(fusion.shape), strict=True))
-            free[leaf] = {axis: stride for axis, (size, stride) in pairs_of_axes if size > 1}
+            free[leaf] = {axis: stride for axis, (size, stride) in pairs_of_axes if size != 1}
     pairs = {}
     for member, output in fusion.outputs.items():
         has_own_buffer = output is member and output not in taken and not isinstance(member.op, Slot)

@@ -100,7 +100,7 @@ def _break_cycles(fusions: list[Fusion], needs: _Predecessors, waits: _Predecess
 
     def offer(fusion: Fusion) -> None:
         if not open_needs[fusion]:
-            cost = sum(output.nbytes for output in fusion.outputs) if open_waits[fusion] else 0
+            cost = sum(output.typical_nbytes for output in fusion.outputs) if open_waits[fusion] else 0
             heapq.heappush(ready, (cost, numbers[fusion]))
 
     for fusion in fusions:
@@ -136,8 +136,8 @@ def _list_schedule(topological: list[Fusion], before: _Predecessors, overwrites:
 
     def offer(fusion: Fusion) -> None:
         if not unmet[fusion]:
-            freed = sum(leaf.nbytes for leaf in fusion.reads if uses[leaf] == 1 and not is_state(leaf))
-            taken = sum(output.nbytes for output in fusion.outputs.values() if output not in overwrites)
+            freed = sum(leaf.typical_nbytes for leaf in fusion.reads if uses[leaf] == 1 and not is_state(leaf))
+            taken = sum(output.typical_nbytes for output in fusion.outputs.values() if output not in overwrites)
             heapq.heappush(ready, (-1 if freed > taken else priority[fusion], numbers[fusion]))
 
     for fusion in topological:

@@ -8,9 +8,11 @@ from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node, users_of
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.concatenation import Concatenate, concatenate, concatenate_if_disjoint, parts_of
-from gradkiln.ops.constants import Constant, Fill, constant, fill, filled_with
+from gradkiln.ops.constants import Constant, Fill, SizeValue, constant, fill, filled_with
 from gradkiln.ops.host_call import HostCall
+from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import Expand, Permute, Reshape, Slice, expand, permute, reshape, take_range
+from gradkiln.sizes.ranges import between
 
 
 def simplify(graph: Graph) -> Graph:
@@ -19,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
 
     def canonical(node: Node) -> Node:
         """Return the simplest form of a node. The recursion only visits the few nodes that a rule has just made."""
-        if node in done or not (node.inputs or isinstance(node.op, Fill)):
+        if node in done or not (node.inputs or isinstance(node.op, Fill | SizeValue)):
             return node
         inputs = tuple(map(canonical, node.inputs))
         node = node if inputs == node.inputs else node.with_inputs(inputs)
@@ -89,7 +91,7 @@ def _simpler_range(node: Node, axis: int, part: range) -> Node | None:
         return expand(x.inputs[0], node.shape)
     if isinstance(x.op, Reshape) and axis == 1 and _splits_columns(x.inputs[0], x):
         width = x.shape[2]
-        return reshape(take_range(x.inputs[0], 1, range(part.start * width, part.stop * width)), node.shape)
+        return reshape(take_range(x.inputs[0], 1, between(part.start * width, part.stop * width)), node.shape)
     return None
 
 
@@ -109,7 +111,7 @@ def _before_broadcast(node: Node) -> Node | None:
     if not all(isinstance(x.op, Expand | Fill) for x in node.inputs):
         return None
     sources = [x.inputs[0] if x.inputs else Node(x.op, (), (1,) * len(x.shape), x.dtype) for x in node.inputs]
-    shape = tuple(map(max, *(x.shape for x in sources), (1,) * len(node.shape)))
+    shape = common_shape(node.op.name, [x.shape for x in sources])
     if shape == node.shape:
         return None
     return expand(Node(node.op, [expand(x, shape) for x in sources], shape, node.dtype), node.shape)

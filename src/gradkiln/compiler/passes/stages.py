@@ -22,7 +22,7 @@ def is_frozen(node: Node, frozen: Container[Node]) -> bool:
     if isinstance(node.op, Input):
         return node in frozen
     is_cacheable = node.op.computes and not node.op.flops(node) and not isinstance(node.op, HostCall)
-    return is_cacheable and all(operand in frozen for operand in node.inputs)
+    return is_cacheable and all(operand in frozen for operand in node.inputs) and not node.uses_sizes
 
 
 def save_state(graph: Graph) -> Graph:

@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln._errors import Error
 from gradkiln.jit.guards import trace_rules
 from gradkiln.jit.guards.builder import GuardBuilder
 from gradkiln.jit.guards.bytecode import Accessor, accesses_of
 from gradkiln.jit.guards.conditions import Guards, same
 from gradkiln.jit.guards.contents import is_key
+from gradkiln.jit.guards.holders import holders_in
 from gradkiln.jit.guards.keys import Scope
 from gradkiln.jit.guards.memos import is_torch_constant
 from gradkiln.jit.guards.modules import refuse_traced
@@ -135,6 +137,14 @@ class Observer:
                 vars(module).update(before)
                 self._guards.volatile = "an attribute that the function itself sets"
         return self._guards
+
+    def restore(self) -> None:
+        """End a trace that is to be repeated, and undo its assignments to the objects that it has reached."""
+        holders = list(holders_in(self.builder.objects))
+        with suppress(Error):
+            self.finish(undo=True)
+        for holder in holders:
+            holder.restore()
 
     def _undo(self) -> bool:
         callbacks, self.undo_callbacks = self.undo_callbacks, []

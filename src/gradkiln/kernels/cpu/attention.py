@@ -29,6 +29,7 @@ from gradkiln.loops.values import Value, index_value, literal, minimum, multiply
 from gradkiln.ops.attention import AttentionForward, AttentionKeyValueGradient, AttentionPass
 from gradkiln.ops.constants import filled_with
 from gradkiln.ops.random import draw
+from gradkiln.sizes.dims import is_dynamic, typical
 
 _STREAMED_ROWS = 72  # The scores of this many rows stay in the L1 cache, and every usual MR divides it.
 ONE = Index(1)
@@ -48,8 +49,8 @@ class CpuFlashAttention(KernelOp):
     def reads(self, node: Node, operand: int) -> float:
         # Operands 0 and 6 to 8 are q, dy and the queries' statistics. Operands 1 and 2 are the keys and values.
         streamed = operand in ((0, 6, 7, 8) if isinstance(self.operation, AttentionKeyValueGradient) else (1, 2))
-        times = ceil_div(max(node.inputs[3].shape[2:]), self.tile.nr) if streamed else 1
-        return times * node.inputs[operand].size / node.size
+        times = ceil_div(max(map(typical, node.inputs[3].shape[2:])), self.tile.nr) if streamed else 1
+        return self.passes_over(node, operand, times)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         task = _AttentionTask(k, node, body, self)
@@ -87,7 +88,8 @@ class _AttentionTask:
         self.held, self.streamed = (keys, queries) if self.holds_keys else (queries, keys)
         self.batch, self.head, self.block = k.parallel(batch, heads, ceil_div(self.held, self.tile.nr))
         self.first = self.block * self.tile.nr
-        self.rows = ceil_div(even_length(self.streamed, _STREAMED_ROWS), self.tile.mr) * self.tile.mr
+        rows = _STREAMED_ROWS if is_dynamic(self.streamed) else even_length(self.streamed, _STREAMED_ROWS)
+        self.rows = ceil_div(rows, self.tile.mr) * self.tile.mr
 
     def forward(self) -> None:
         k, (q, keys, values) = self.k, self.node.inputs[:3]

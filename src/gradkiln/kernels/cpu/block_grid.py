@@ -10,14 +10,17 @@ from functools import cached_property
 from gradkiln._dtypes import Shape
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, Position, ceil_div, unravel
+from gradkiln.sizes.dims import is_dynamic, larger, smaller
 
 COPY_TASK_ELEMENTS = 16384  # A task that only moves data takes about this many elements, to amortise its dispatch.
 
 
 def even_length(size: int, limit: int, multiple: int = 1) -> int:
     """Return the block length that covers `size` with the fewest blocks of about `limit`, as evenly as possible."""
-    length = ceil_div(size, ceil_div(size, max(limit // multiple, 1) * multiple))
-    return min(ceil_div(length, multiple) * multiple, size)
+    units = larger(limit // multiple, 1)
+    length = ceil_div(ceil_div(size, ceil_div(size, units * multiple)), multiple)
+    # A run-time length stays a multiple, and gets its bound again, since index arithmetic needs to know both.
+    return smaller(length, units) * multiple if is_dynamic(length) else smaller(length * multiple, size)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class BlockGrid:
         lengths = []
         for size in reversed(sizes):
             lengths.append(even_length(size, volume))
-            volume = volume // size
+            # At run time no cost model can choose the volume, so it is met as nearly as possible, from either side.
+            volume = (volume + size // 3) // size if is_dynamic(size) else volume // size
         return BlockGrid(tuple(sizes), tuple(reversed(lengths)))
 
     @cached_property

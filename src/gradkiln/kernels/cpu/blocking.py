@@ -1,8 +1,8 @@
 """The CPU's cost model, which chooses a GEMM's cache blocks. A choice changes speed and rounding, never correctness."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import TypeAlias, TypeVar
 
@@ -14,6 +14,7 @@ from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.window_axes import Axes
 from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.loops.index import Index, ceil_div, lane
+from gradkiln.sizes.dims import is_dynamic, typical
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ PACK_LAUNCH_CYCLES = 4000  # A separate packing kernel costs this much, since al
 _OVERFETCHED_LINES = 2  # The hardware prefetches this many useless cache lines after each run that a task reads.
 # Results must not depend on the thread count, so estimates average over core counts, weighting small ones most.
 _WEIGHT_BY_CORES = {cores: cores**-1.5 for cores in (2, 4, 8, 16, 32, 64)}
+_MIN_TASKS = 4  # An M that is smaller than its typical size is still cut so as to leave this many tasks.
 _K_LANES_MARGIN = 1.2  # Vectorising along K pads and reshuffles the operands, so it must win by this factor.
 MAX_CHAIN = 320  # Rounding error grows with the length of a chain of additions. Shorter chains reload C more often.
 _MAX_SUMMED_POINTS = 256  # An M block of a weight gradient is one chain of additions too.
@@ -59,6 +61,8 @@ class CpuGemmProblem:
 
     def with_k_lanes(self) -> "CpuGemmProblem":
         """Return the fastest variant. Where a small N would leave lanes idle, neighbouring K values fill them."""
+        if is_dynamic(self.K, self.N):
+            return self
         lanes = self.processor.lanes(self.dtype)
 
         def cycles(p: CpuGemmProblem) -> float:
@@ -70,13 +74,17 @@ class CpuGemmProblem:
         others = [replace(self, K=ceil_div(self.K, n), N=self.N * n, k_lanes=n) for n in counts]
         return min([self, *others], key=cycles)
 
+    def at_typical_sizes(self) -> "CpuGemmProblem":
+        axes = tuple(axis.at_typical_size() for axis in self.axes)
+        return replace(self, groups=typical(self.groups), axes=axes, K=typical(self.K), N=typical(self.N))
+
     @cached_property
     def taps(self) -> int:
         return math.prod(axis.kernel for axis in self.axes)
 
     @cached_property
     def tile(self) -> RegisterTile:
-        return RegisterTile.for_n(self.N, self.dtype, self.processor)
+        return RegisterTile.for_n(typical(self.N), self.dtype, self.processor)
 
     def capacity(self, share: float) -> int:
         """Return how many elements fill this share of a core's L2 cache."""
@@ -113,6 +121,7 @@ class Blocking:
     splits: int = 1  # partial sums of a split-K weight gradient
     shared_pack: bool = False  # whether a separate kernel packs B once for all tasks
     k_lanes: int = 1  # channels of A in one K step
+    max_points: int = field(default=0, compare=False)  # the largest M block that would still fit in the cache
 
     @property
     def nc(self) -> int:
@@ -149,7 +158,22 @@ def cheapest(candidates: Iterable[tuple[float, T]]) -> tuple[float, T]:
     return min(candidates, key=lambda candidate: candidate[0])
 
 
-@lru_cache(maxsize=1024)
+def at_any_size(estimate: Callable[..., Estimate]) -> Callable[..., Estimate]:
+    """Let a cost model take run-time sizes. It chooses for the typical ones, and the M blocks follow the real ones."""
+    cached = lru_cache(maxsize=1024)(estimate)
+
+    def adapted(p: CpuGemmProblem, *options: bool) -> Estimate:
+        cycles, plan = cached(usual := p.at_typical_sizes(), *options)
+        if usual.axes == p.axes:
+            return cycles, plan
+        other_tasks = usual.groups * ceil_div(usual.N, plan.nc)
+        m_blocks = plan.m_blocks.at_run_time(p.axes, plan.max_points, ceil_div(_MIN_TASKS, other_tasks))
+        return cycles, replace(plan, m_blocks=m_blocks)
+
+    return adapted
+
+
+@at_any_size
 def estimate_gemm(p: CpuGemmProblem, frozen_weights: bool) -> Estimate:
     """Choose a GEMM's blocking. A shared pack reads and writes B once, which costs nothing if B is frozen."""
     tile, phases = p.tile, math.prod(len(axis.phases) for axis in p.axes)
@@ -172,7 +196,9 @@ def estimate_gemm(p: CpuGemmProblem, frozen_weights: bool) -> Estimate:
                 n_tasks = p.groups * ceil_div(p.N, nc)
                 tasks = n_tasks * m_blocks.grid.count
                 packing = 0 if frozen_weights else n_tasks * weight_lines * 2 * PACK_CYCLES + PACK_LAUNCH_CYCLES
-                blocking = partial(Blocking, m_blocks, tile, kc, panels, k_lanes=p.k_lanes)
+                room = m_blocks.grid.volume * p.capacity(INPUT_SHARE) // (m_blocks.packed_positions * kc * p.k_lanes)
+                most = min(room, p.capacity(_C_SHARE) // (nc * phases))
+                blocking = partial(Blocking, m_blocks, tile, kc, panels, k_lanes=p.k_lanes, max_points=most)
                 yield elapsed(tasks, cycles + weight_lines * FETCH_CYCLES) + packing, blocking(shared_pack=True)
                 yield elapsed(tasks, cycles + weight_lines * PACK_CYCLES), blocking()
 
@@ -185,7 +211,7 @@ def split_counts(blocks: int) -> list[int]:
     return sorted({ceil_div(blocks, ceil_div(blocks, cores)) for cores in (1, *_WEIGHT_BY_CORES)})
 
 
-@lru_cache(maxsize=1024)
+@at_any_size
 def estimate_weight_gradient(p: CpuGemmProblem) -> Estimate:
     """Choose a weight gradient's blocking. Both packed operands must fit in `INPUT_SHARE` of the cache."""
     tile = p.tile
@@ -208,16 +234,18 @@ def estimate_weight_gradient(p: CpuGemmProblem) -> Estimate:
                         + p.lines(m_blocks.packed_positions * channels + points * nc) * PACK_CYCLES
                         + sums * 2 * _RELOAD_CYCLES
                     )
+                    room = points * capacity // (m_blocks.packed_positions * channels + points * nc)
                     for splits in split_counts(count):
                         cycles = per_block * ceil_div(count, splits) + (splits > 1) * sums * PARTIAL_CYCLES
-                        blocking = Blocking(m_blocks, tile, kc, panels, splits, k_lanes=p.k_lanes)
+                        most = min(room, _MAX_SUMMED_POINTS)
+                        blocking = Blocking(m_blocks, tile, kc, panels, splits, k_lanes=p.k_lanes, max_points=most)
                         yield elapsed(blocks * splits, cycles), blocking
 
     return cheapest(candidates())
 
 
-@lru_cache(maxsize=1024)
-def block_depthwise(p: CpuGemmProblem, of_weights: bool) -> Blocking:
+@at_any_size
+def estimate_depthwise(p: CpuGemmProblem, of_weights: bool) -> Estimate:
     """Choose a depthwise convolution's blocking. In its problem, K is the number of channels and N is 1."""
     lanes, capacity = p.processor.lanes(p.dtype), p.capacity(INPUT_SHARE)
 
@@ -230,8 +258,10 @@ def block_depthwise(p: CpuGemmProblem, of_weights: bool) -> Blocking:
                 per_block = p.lines((m_blocks.packed_positions + m_blocks.results.volume + p.taps) * kc) * line_cost
                 per_block += m_blocks.grid.volume * ceil_div(kc, lanes) * p.taps / FMAS_PER_CYCLE
                 count, blocks = m_blocks.grid.count, ceil_div(p.K, kc)
+                most = m_blocks.grid.volume * capacity // ((m_blocks.packed_positions + m_blocks.results.volume) * kc)
                 for splits in split_counts(count) if of_weights else [count]:
                     cycles = per_block * ceil_div(count, splits) + of_weights * p.lines(p.taps * kc) * PARTIAL_CYCLES
-                    yield elapsed(blocks * splits, cycles), Blocking(m_blocks, RegisterTile(1, 1, lanes), kc, 1, splits)
+                    blocking = Blocking(m_blocks, RegisterTile(1, 1, lanes), kc, 1, splits, max_points=most)
+                    yield elapsed(blocks * splits, cycles), blocking
 
-    return cheapest(candidates())[1]
+    return cheapest(candidates())

@@ -9,7 +9,7 @@ from gradkiln.graph.node import Node
 from gradkiln.kernels import implicit_gemm
 from gradkiln.kernels.composed import by_group, from_groups, sum_along, weight_from_groups, weights_by_group
 from gradkiln.kernels.cpu import winograd_blocking
-from gradkiln.kernels.cpu.blocking import CpuGemmProblem, block_depthwise, estimate_gemm, estimate_weight_gradient
+from gradkiln.kernels.cpu.blocking import CpuGemmProblem, estimate_depthwise, estimate_gemm, estimate_weight_gradient
 from gradkiln.kernels.cpu.depthwise import Depthwise, DepthwiseWeightGradient
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.winograd import WinogradGemm, WinogradWeightGradient, transformed_weights
@@ -34,7 +34,7 @@ def _problem(processor: Processor, node: Node) -> CpuGemmProblem:
 
 
 def _with_channels_last(image: Node) -> Node:
-    is_cheap_to_read = image.innermost == 1 or image.size < MIN_TRANSPOSED or image.shape[1] == 1
+    is_cheap_to_read = image.innermost == 1 or image.typical_size < MIN_TRANSPOSED or image.shape[1] == 1
     return image if is_cheap_to_read else keep(image, channels_last(len(image.shape)))
 
 
@@ -75,7 +75,8 @@ def depthwise(processor: Processor, node: Node, frozen: Container[Node]) -> Node
 
     is_weight_gradient, backward = isinstance(op, ConvolutionWeightGradient), isinstance(op, ConvolutionDataGradient)
     source = by_pair(image, outputs if backward else inputs)
-    blocking = block_depthwise(CpuGemmProblem(1, axes_of(op), channels, 1, node.dtype, processor), is_weight_gradient)
+    problem = CpuGemmProblem(1, axes_of(op), channels, 1, node.dtype, processor)
+    blocking = estimate_depthwise(problem, is_weight_gradient)[1]
     if is_weight_gradient:
         gradient_op = DepthwiseWeightGradient(blocking=blocking, **label_and_flops(node))
         shape = (blocking.splits, 1, *op.kernel, channels)

@@ -13,6 +13,7 @@ from gradkiln.kernels.implicit_gemm import label_and_flops, sum_splits
 from gradkiln.ops.deformable import DeformablePass, joined
 from gradkiln.ops.views import keep, permute, reshape, take_range
 from gradkiln.ops.window import channels_last
+from gradkiln.sizes.ranges import between, whole
 
 
 def tiled(processor: Processor, node: Node, frozen: Container[Node], *, by_image: bool = False) -> Node:
@@ -33,8 +34,8 @@ def tiled(processor: Processor, node: Node, frozen: Container[Node], *, by_image
     operands = [by_group(dy, op.groups), pack(weights, 1, plan.tile), *tables]
     both = Node(kernel_op, operands, (boundary + math.prod(corner_sums),), x.dtype)
 
-    of_pixels = sum_splits(reshape(take_range(both, 0, range(boundary)), pixel_sums))
-    sums = reshape(take_range(both, 0, range(boundary, both.size)), corner_sums)
+    of_pixels = sum_splits(reshape(take_range(both, 0, whole(boundary)), pixel_sums))
+    sums = reshape(take_range(both, 0, between(boundary, both.size)), corner_sums)
     sums = permute(sum_along(sums, [1]) if blocks > fields else sums, (1, 2, 3, 4, 0, 5, 6))
     of_weights = [reshape(take_range(sums, 6, range(corner, corner + 1)), samples.shape) for corner in range(4)]
     of_x, *of_fields = samples.gradients(of_pixels, of_weights)

@@ -5,9 +5,8 @@ block of samples in scratch. The task then scatters each sample's gradient to it
 with each of them, which is the gradient of the bilinear weights.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 from gradkiln._dtypes import DType, Shape
@@ -24,6 +23,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, literal, multiply_add, pad_lanes, shuffle
+from gradkiln.sizes.dims import typical
 
 # These are the estimated cycles to scatter one sample: a fixed cost, and a cost for each vector of channels.
 _SAMPLE_CYCLES, _VECTOR_CYCLES = 20, 8
@@ -45,6 +45,7 @@ def block_scatter(
     samples: Shape, pixels: Shape, outputs: int, run: int, dtype: DType, processor: Processor
 ) -> ScatterBlocking:
     (batch, *sizes, _, taps), lanes = samples, processor.lanes(dtype)
+    batch, pixels, run_time_sizes, sizes = typical(batch), tuple(map(typical, pixels)), sizes, [*map(typical, sizes)]
     axes, kc = tuple(map(Axis.plain, sizes)), even_length(outputs, cost.MAX_CHAIN, lanes)
 
     def candidates() -> Iterator[tuple[float, ScatterBlocking]]:
@@ -66,7 +67,8 @@ def block_scatter(
                 plan = ScatterBlocking(m_blocks, p.tile, channels, kc, splits)
                 yield cost.elapsed(batch * splits * pixels[2] // channels, cycles), plan
 
-    return cost.cheapest(candidates())[1]
+    plan = cost.cheapest(candidates())[1]
+    return replace(plan, m_blocks=plan.m_blocks.at_run_time(tuple(map(Axis.plain, run_time_sizes)), 0, 1))
 
 
 def _sum_each(vectors: Sequence[Value]) -> Value:
@@ -98,7 +100,7 @@ class ScatterSamples(KernelOp):
 
     def reads(self, node: Node, operand: int) -> float:
         blocks_of_group = node.inputs[1].shape[0] // node.inputs[0].shape[0]
-        return blocks_of_group * node.inputs[operand].size / node.size
+        return self.passes_over(node, operand, blocks_of_group)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         (upstream, weights, pixels, *_), plan, tile = node.inputs, self.blocking, self.blocking.tile
@@ -128,7 +130,7 @@ class ScatterSamples(KernelOp):
                         sums = Microkernel(k, tile, of_samples, [row * nc + panel * tile.nr for row in rows])
                         starts = [packed.offset_of_point(unravel(row, grid.lengths)) for row in rows]
                         steps = (outputs - k_block * plan.kc).at_most(plan.kc)
-                        for step in tile.steps(k, steps, math.gcd(outputs, plan.kc)):
+                        for step in tile.steps(k, steps, outputs, plan.kc):
                             offsets = [start + step * packed.channel_stride for start in starts]
                             b_row = partial(weight, panel, k_block * plan.kc + step)
                             sums.add_outer_product(packed.buffer, offsets, b_row)

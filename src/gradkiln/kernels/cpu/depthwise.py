@@ -31,7 +31,7 @@ class Depthwise(MBlockedOp):
 
     def reads(self, node: Node, operand: int) -> float:
         m_blocks = self.blocking.m_blocks
-        return (m_blocks.grid.count if operand else m_blocks.rereads) * node.inputs[operand].size / node.size
+        return self.passes_over(node, operand, m_blocks.grid.count if operand else m_blocks.rereads)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         source, weights = body.readers(node)
@@ -64,7 +64,7 @@ class DepthwiseWeightGradient(SplitSumOp):
     """`result[split, tap, c] = sum over the split's p of source[p + tap, c] * upstream[p, c]`"""
 
     def reads(self, node: Node, operand: int) -> float:
-        return (1 if operand else self.blocking.m_blocks.rereads) * node.inputs[operand].size / node.size
+        return self.passes_over(node, operand, 1 if operand else self.blocking.m_blocks.rereads)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         source, upstream = body.readers(node)

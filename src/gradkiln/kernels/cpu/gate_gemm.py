@@ -4,7 +4,6 @@ Each gate of the cell has its own weights, packed in strips of columns. A task c
 so that the rest of the cell can be its epilogue.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,17 +14,17 @@ from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelOp
 from gradkiln.kernels.cpu.block_grid import even_length
 from gradkiln.kernels.cpu.loop_nest import Region, sweep_columns
-from gradkiln.kernels.cpu.microkernel import MAX_VECTORS, Microkernel, RegisterTile
+from gradkiln.kernels.cpu.microkernel import MAX_VECTORS, SHORT_TILE, Microkernel, RegisterTile
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.kernels.implicit_gemm import gate_numbers
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane
 from gradkiln.loops.values import Value, index_value, literal, minimum
+from gradkiln.sizes.dims import is_dynamic, known_divisor, larger, smaller, typical
 
 _K_BLOCK_BYTES = 16384  # A K block of the weights has this size, so that it stays in L1 while all rows use it.
 _MIN_TASK = 8192  # With fewer vector multiply-adds than this, a task costs more to hand to another core than it saves.
-_SHORT_TILE = 2  # Leftover rows use one extra tile of this height, which adds little code and wastes little work.
 # If cores divide the rows, a task takes half, within these bounds. More rows reuse weights; fewer occupy more cores.
 _MIN_ROWS, _MAX_ROWS = 8, 16
 _MAX_ROW_TILES = 8  # If cores divide the weights, a task takes up to this many times MR rows, to reuse the weights.
@@ -43,7 +42,7 @@ class GateBlocking:
 
 
 def block_gates(rows: int, gates: int, weights: Shape, dtype: DType, processor: Processor) -> GateBlocking:
-    (K, N), lanes = weights, processor.lanes(dtype)
+    (K, N), lanes, all_rows, rows = map(typical, weights), processor.lanes(dtype), rows, typical(rows)
 
     def tile_for(vectors: int) -> RegisterTile:
         return RegisterTile.for_n(gates * vectors * lanes, dtype, processor)
@@ -58,8 +57,11 @@ def block_gates(rows: int, gates: int, weights: Shape, dtype: DType, processor: 
     # If all weights fit in half of L2, cores divide the rows, so state stays on its core. If not, they divide weights.
     by_rows = gates * K * N * dtype.itemsize <= processor.cache_bytes // 2
     limit = min(max(rows // 2, _MIN_ROWS), _MAX_ROWS) if by_rows else _MAX_ROW_TILES * tile.mr
-    height = even_length(rows, limit, _SHORT_TILE if by_rows else tile.mr)
+    height = even_length(rows, limit, SHORT_TILE if by_rows else tile.mr)
     strips = even_length(ceil_div(N, strip.nr), ceil_div(_MIN_TASK, height * K * gates * vectors))
+    if is_dynamic(all_rows):
+        limit = smaller(larger(all_rows // 2, _MIN_ROWS), _MAX_ROWS) if by_rows else limit
+        height = even_length(all_rows, limit, SHORT_TILE if by_rows else tile.mr)
     return GateBlocking(tile, strip, strips, height, _K_BLOCK_BYTES // (tile.nr * dtype.itemsize), by_rows)
 
 
@@ -75,7 +77,7 @@ class CpuGateGemm(KernelOp):
 
     def reads(self, node: Node, operand: int) -> float:
         # A is read one element at a time, so this high count keeps the compiler from fusing its producer in here.
-        return node.inputs[operand].size / node.size * (node.shape[1] * self.blocking.tile.nr)
+        return self.passes_over(node, operand, node.shape[1] * self.blocking.tile.nr)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         task = _GateTask(body, self.blocking, node.inputs[: self.parts], node.inputs[self.parts :])
@@ -112,8 +114,8 @@ class _GateTask:
         self.height = (body.rows_to_compute(0) - self._top).at_least(0).at_most(plan.rows)
         self.vectors = len(weights) * plan.strip.vectors
         self._stride = self._width * len(weights)
-        self._sums = k.scratch(dtype, (plan.rows + _SHORT_TILE) * self._stride)
-        for vector in k.serial(0, (self.height + (_SHORT_TILE - 1)) * (self._stride // lanes)):
+        self._sums = k.scratch(dtype, (plan.rows + SHORT_TILE) * self._stride)
+        for vector in k.serial(0, (self.height + (SHORT_TILE - 1)) * (self._stride // lanes)):
             k.store(self._sums, vector * lanes + lane(lanes), literal(0, dtype))
         self._prefetched = k.register(literal(0, int64))
 
@@ -131,7 +133,7 @@ class _GateTask:
             length = even_length(K, self._plan.kc, 4)  # A multiple of 4 lets the K loop be unrolled.
             for number in self._k.serial(0, ceil_div(K, length)):
                 count = (K - number * length).at_most(length)
-                yield _KBlock(part, number * length, count, math.gcd(K, length), offset)
+                yield _KBlock(part, number * length, count, known_divisor(K, length), offset)
             offset += K
 
     def multiply(self, strip: Index, first_vector: int, k_block: _KBlock) -> None:
@@ -156,7 +158,7 @@ class _GateTask:
     def _prefetch_some_rows(self) -> None:
         """Prefetch the epilogue's operands for a few rows. Hardware prefetchers miss such short runs in many tapes."""
         k, plan = self._k, self._plan
-        k_blocks = ceil_div(self._weights[0].shape[2], plan.kc)
+        k_blocks = ceil_div(typical(self._weights[0].shape[2]), plan.kc)
         visits = plan.strips * ceil_div(self.vectors, plan.tile.vectors) * k_blocks
         first = k.read(self._prefetched).as_index(0, plan.rows)
         stop = minimum(index_value(first + ceil_div(plan.tile.mr, visits)), index_value(self.height))
@@ -186,5 +188,5 @@ def _row_tiles(k: Builder, height: Index, mr: int) -> Iterator[list[Index]]:
         return
     for tile in k.serial(0, height // mr):
         yield [tile * mr + block_row for block_row in range(mr)]
-    for tile in k.serial(0, (height % mr + (_SHORT_TILE - 1)) // _SHORT_TILE):
-        yield [height // mr * mr + tile * _SHORT_TILE + block_row for block_row in range(_SHORT_TILE)]
+    for tile in k.serial(0, (height % mr + (SHORT_TILE - 1)) // SHORT_TILE):
+        yield [height // mr * mr + tile * SHORT_TILE + block_row for block_row in range(SHORT_TILE)]

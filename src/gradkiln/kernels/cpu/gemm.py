@@ -32,6 +32,7 @@ from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, u
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value, shuffle
 from gradkiln.ops.views import Permute, Reshape
+from gradkiln.sizes.dims import typical
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class BlockedOp(KernelOp):
 
             def result(at: Position, origin: Position = (*corner, first)) -> Value:
                 # Along an axis of length 1, `at` holds 0 rather than the loop's variable.
-                within = [i - start if size > 1 else 0 for i, start, size in zip(at, origin, grid.sizes, strict=True)]
+                within = [i - start if size != 1 else 0 for i, start, size in zip(at, origin, grid.sizes, strict=True)]
                 return self.result_at(k, results, ravel(within, grid.lengths))
 
             body.given[anchor] = result
@@ -68,13 +69,13 @@ class MBlockedOp(BlockedOp):
 
     def partial_count(self, node: Node, reduced: tuple[int, ...]) -> int | None:
         axes = range(len(node.shape) - 1)[-len(self.blocking.m_blocks.axes) :]
-        matches = set(reduced) == {axis for axis in axes if node.shape[axis] > 1}
+        matches = set(reduced) == {axis for axis in axes if node.shape[axis] != 1}
         return self.blocking.m_blocks.grid.count if matches else None
 
     def reads(self, node: Node, operand: int) -> float:
         plan, m_blocks = self.blocking, self.blocking.m_blocks
-        n_blocks = ceil_div(node.shape[-1] * plan.k_lanes, plan.nc)
-        return (m_blocks.grid.count if operand else m_blocks.rereads * n_blocks) * node.inputs[operand].size / node.size
+        n_blocks = ceil_div(typical(node.shape[-1]) * plan.k_lanes, plan.nc)
+        return self.passes_over(node, operand, m_blocks.grid.count if operand else m_blocks.rereads * n_blocks)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +109,7 @@ class CpuGemm(MBlockedOp, RaggedGemm):
             stored = stored.inputs[0]
         is_plain = all(axis == Axis.plain(axis.size) for axis in self.blocking.m_blocks.axes)
         is_row_major = stored in body.fusion.reads and source.innermost == len(source.shape) - 1
-        return not (is_plain and is_row_major and node.shape[-1] <= self.blocking.tile.nr)
+        return not (is_plain and is_row_major and typical(node.shape[-1]) <= self.blocking.tile.nr)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         source, weights = node.inputs[:2]
@@ -116,7 +117,7 @@ class CpuGemm(MBlockedOp, RaggedGemm):
         groups = node.shape[: -len(m_blocks.axes) - 1]
         K, N = source.shape[-1] // plan.k_lanes, node.shape[-1] * plan.k_lanes
         # Neighbouring tasks share the larger operand.
-        if weights.size > source.size:
+        if weights.typical_size > source.typical_size:
             *group, n_block, m_block = k.parallel(*groups, ceil_div(N, plan.nc), m_blocks.grid.count)
         elif node.layout[0] != 0:  # The groups are interleaved, and two cores should not write to one cache line.
             m_block, *group, n_block = k.parallel(m_blocks.grid.count, *groups, ceil_div(N, plan.nc))
@@ -170,7 +171,7 @@ class CpuGemm(MBlockedOp, RaggedGemm):
                         sums = Microkernel(k, tile, results, [place * plan.nc + left for place in places])
                         for entry in k.serial(k.look_up(first_taps[:-1], phase), k.look_up(first_taps[1:], phase)):
                             shift, tap = k.look_up(tap_offsets, entry), k.look_up(tap_numbers, entry)
-                            for step in tile.steps(k, step_count, math.gcd(K, plan.kc)):
+                            for step in tile.steps(k, step_count, K, plan.kc):
                                 factors = (a_element(point, shift, k_block, step) for point in points)
                                 sums.add_products(factors, partial(b_row, panel, tap, k_block, step))
                         sums.accumulate(k_block)

@@ -26,6 +26,7 @@ from gradkiln.ops.gates import Gates
 from gradkiln.ops.indexing import Scatter
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ordering import Argsort, Cumsum
+from gradkiln.sizes.dims import typical
 
 _BY_SHAPE = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE
 _BY_BATCH = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
@@ -115,5 +116,5 @@ def _along_axis(processor: Processor, node: Node, frozen: Container[Node]) -> No
 
 
 def _attention(processor: Processor, node: Node, frozen: Container[Node]) -> Node:
-    tile = RegisterTile.for_n(CpuFlashAttention.held_length(node), node.dtype, processor)
+    tile = RegisterTile.for_n(typical(CpuFlashAttention.held_length(node)), node.dtype, processor)
     return _kernel_op(CpuFlashAttention, node, operation=node.op, tile=tile)

@@ -12,14 +12,16 @@ from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.domain import constant_reader, identity_of, merged_axes, operator_of, plan_sweeps, position_in
 from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane
+from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, lane
 from gradkiln.loops.values import Value, fold_lanes, index_value, literal, pad_lanes, splat
 from gradkiln.ops.reduction import Reduce
+from gradkiln.sizes.dims import is_dynamic, larger, smaller, typical, upper_bound
 
 _MIN_TASK = 8192  # A task with fewer elements than this would be dominated by the cost of dispatching it.
 _USUAL_ACCESSES = 4  # `_MIN_TASK` assumes this many memory accesses for each element. With more, a task may be smaller.
 _MAX_TASKS = 128  # This gives two tasks to each of 64 cores. More would only add overhead.
 _MAX_WHOLE_ROW = 32768  # Longer rows are summed in parts, for accuracy and so that one row can use several cores.
+_MAX_GROWTH = 16  # A row of run-time length is kept whole only if it would still be short at this many times its usual.
 _MAX_SUMMED_COLUMNS = 1024  # The running totals of this many columns stay in the L1 cache.
 _MIN_SUMMED_ROWS = 64  # With fewer rows in a task, the partial results would be a large share of the memory traffic.
 _MAX_SUMMED_ROWS = 2048  # This bounds a chain of additions, whose rounding error grows with its length.
@@ -27,7 +29,8 @@ _MAX_SUMMED_ROWS = 2048  # This bounds a chain of additions, whose rounding erro
 
 def keeps_rows_whole(fusion: Fusion, reduced: tuple[int, ...]) -> bool:
     innermost = next(axis for axis in reversed(fusion.order) if fusion.shape[axis] != 1)
-    return innermost in reduced and math.prod(fusion.shape[axis] for axis in reduced) <= _MAX_WHOLE_ROW
+    length = math.prod(fusion.shape[axis] for axis in reduced)
+    return innermost in reduced and min(typical(length) * _MAX_GROWTH, upper_bound(length)) <= _MAX_WHOLE_ROW
 
 
 @dataclass
@@ -54,14 +57,17 @@ class CpuLoopNest:
         (width,) = sizes([inner])
         windows = [x.op.reads(x, 0) for x in fusion.members if x.inputs and not isinstance(x.op, Reduce)]
         accesses = max(len(fusion.reads) + len(fusion.outputs), *map(int, windows), _USUAL_ACCESSES)
-        task = max(_MIN_TASK * _USUAL_ACCESSES // accesses, math.prod(fusion.shape) // _MAX_TASKS, 1)
+        task = larger(max(_MIN_TASK * _USUAL_ACCESSES // accesses, 1), math.prod(fusion.shape) // _MAX_TASKS)
         if reduces_columns:  # `span` is the most columns that a task takes.
             span, min_rows = _MAX_WHOLE_ROW, 1
         else:
             span, min_rows = (_MAX_SUMMED_COLUMNS, _MIN_SUMMED_ROWS) if reduced else (task, 1)
-        columns = BlockGrid((width,), (even_length(width, span, lanes),))
-        rows = max((span if reduces_columns else task) // columns.volume, min_rows)
-        reduced_grid = BlockGrid.of_about(sizes(reduced), rows if fusion.whole_rows else min(rows, _MAX_SUMMED_ROWS))
+        if fusion.whole_rows:
+            columns, reduced_grid = (BlockGrid(tuple(x), tuple(x)) for x in ([width], sizes(reduced)))
+        else:
+            columns = BlockGrid((width,), (even_length(width, span if is_dynamic(width) else typical(span), lanes),))
+            rows = larger((span if reduces_columns else task) // columns.volume, min_rows)
+            reduced_grid = BlockGrid.of_about(sizes(reduced), smaller(rows, _MAX_SUMMED_ROWS))
         kept_grid = BlockGrid.of_about(sizes(kept), task // (columns.volume * reduced_grid.volume))
         return CpuLoopNest(fusion, [*kept, *reduced, inner], kept_grid, reduced_grid, columns, reduces_columns)
 
@@ -108,7 +114,7 @@ class Region:
     rows: Callable[[], Iterator[Position]]
     any_row: Position
     first: Index
-    width: int
+    width: IndexLike
     position: Callable[[Position], Position] = lambda loops: loops
 
     def at(self, row: Position, column: Index) -> Position:
@@ -119,7 +125,7 @@ def sweep_columns(k: Builder, body: FusedBody, region: Region, lanes: int, slot:
     """Compute every member over a region. Reductions run down its columns, and are stored as partial result `slot`."""
     reductions = body.fusion.reductions
     # Totals are loaded and stored as whole vectors, since a partial store would stall the load that follows it.
-    whole = ceil_div(region.width, lanes) * lanes
+    whole = ceil_div(as_index(region.width).high, lanes) * lanes
     totals = {reduction: k.scratch(reduction.dtype, whole) for reduction in reductions}
     for reduction, total in totals.items():
         for column in k.vectors(whole, lanes):
@@ -141,11 +147,12 @@ def sweep_rows(k: Builder, body: FusedBody, region: Region, lanes: int, slot: In
     """Reduce a whole region to one value. That takes several sweeps if one reduction depends on another."""
     fusion, anywhere = body.fusion, region.at(region.any_row, ZERO)
     (sweeps, ready, full, narrow), reductions = plan_sweeps(fusion), fusion.reductions
-    lanes = min(lanes, region.width)
+    widest = as_index(region.width).high
+    lanes = lanes if isinstance(region.width, Index) or is_dynamic(widest) else min(lanes, widest)
     results: dict[Node, Value] = {}
     # If the region is a single row, one sweep keeps its values in scratch for the next.
     is_one_row = math.prod(fusion.shape[axis] for axis in fusion.reduced) == region.width
-    saved = {x: k.scratch(x.dtype, region.width) for x in full if ready[x] < sweeps - 1 and is_one_row}
+    saved = {x: k.scratch(x.dtype, widest) for x in full if ready[x] < sweeps - 1 and is_one_row}
 
     for done in range(sweeps):
         totals = {r: k.register(literal(identity_of(r), r.dtype, lanes)) for r in reductions if ready[r] == done + 1}
@@ -161,6 +168,7 @@ def sweep_rows(k: Builder, body: FusedBody, region: Region, lanes: int, slot: In
                         k.store(buffer, column, values[member])
                 for reduction, total in totals.items():
                     term = pad_lanes(splat(body.term(reduction, at), column.lanes), lanes, identity_of(reduction))
+                    term = k.active(term, identity_of(reduction))
                     k.assign(total, operator_of(reduction).combine(k.read(total), term))
                 if done == sweeps - 1:  # An earlier sweep must not overwrite what a later one reads.
                     body.store_members(values, at)

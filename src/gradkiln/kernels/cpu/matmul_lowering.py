@@ -17,6 +17,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.ragged import RaggedMatmul
 from gradkiln.ops.views import embed, expand, reshape, swap_axes, take_range
+from gradkiln.sizes.dims import typical
 
 # Split-K is preferred if K is at least this long, and this many times both M and N. C then has few blocks to give to
 # the cores, and is so small beside the operands that writing and rereading a partial C for each split costs little.
@@ -99,5 +100,5 @@ def can_split(node: Node) -> bool:
 
 def prefers_split_k(node: Node) -> bool:
     """Return whether a matmul has a long K and a small C, as a dense layer's weight gradient over a large batch has."""
-    a, min_k = node.inputs[0], max(_MIN_SPLIT_K, _MIN_SPLIT_K_RATIO * max(node.shape))
-    return a.shape[-1] >= min_k and (a.innermost == 0 or a.shape[-1] > _MAX_UNSPLIT_ROW_MAJOR_K)
+    a, min_k = node.inputs[0], max(_MIN_SPLIT_K, _MIN_SPLIT_K_RATIO * max(map(typical, node.shape)))
+    return typical(a.shape[-1]) >= min_k and (a.innermost == 0 or typical(a.shape[-1]) > _MAX_UNSPLIT_ROW_MAJOR_K)

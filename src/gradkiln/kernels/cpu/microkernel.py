@@ -13,9 +13,11 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, ceil_div, lane
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value, literal, multiply_add
+from gradkiln.sizes.dims import is_dynamic, known_divisor
 
 _MAX_ROWS = 8  # Each row may need an address of its own, and x86 has few registers for those.
 MAX_VECTORS = 4  # A wider tile would leave registers for too few rows to reuse each load of B.
+SHORT_TILE = 2  # Leftover rows use one extra tile of this height, which adds little code and wastes little work.
 _UNROLLED_SIZE = 48  # A loop body of this many multiply-adds hides the cost of the loop around it.
 FMAS_PER_CYCLE, _FMA_LATENCY = 2, 4  # A usual core has two multiply-add units, whose results take four cycles.
 _LOAD_CYCLES = 1 / 8  # Loads mostly overlap with multiply-adds. This small charge favours tiles that need fewer.
@@ -53,16 +55,20 @@ class RegisterTile:
         """Loop over `count` rows, a tile at a time."""
         for tile in k.serial(0, count // self.mr):
             yield [tile * self.mr + row for row in range(self.mr)]
-        if count % self.mr:
-            yield [Index(row) for row in range(count - count % self.mr, count)]
+        if is_dynamic(rest := count % self.mr):
+            # The rest takes short tiles. A row past the end repeats the last one, and so stores the same sums again.
+            for tile in k.serial(0, ceil_div(rest, SHORT_TILE)):
+                yield [(tile * SHORT_TILE + row + (count - rest)).at_most(count - 1) for row in range(SHORT_TILE)]
+        elif rest:
+            yield [Index(count - rest + row) for row in range(rest)]
 
-    def steps(self, k: Builder, count: Index, divisor: int) -> Iterator[Index]:
-        """Loop over `count` K steps, partly unrolled. `divisor` must divide every value that `count` can take."""
+    def steps(self, k: Builder, count: Index, *multiples: int) -> Iterator[Index]:
+        """Loop over `count` K steps, partly unrolled. What divides all `multiples` must also divide `count`."""
         # On NEON, LLVM loads A for two steps as a pair, for which a tile of 24 accumulators leaves no registers.
         size = _UNROLLED_SIZE // 2 if self.lanes <= 4 else _UNROLLED_SIZE
         # A loop of three steps, such as one over RGB channels, is unrolled whole.
         limit = max(size // (self.mr * self.vectors), 3 if count.high == 3 else 1)
-        unroll = max(n for n in range(1, limit + 1) if divisor % n == 0)
+        unroll = max(n for n in range(1, limit + 1) if known_divisor(*multiples) % n == 0)
         for block in k.serial(0, count // unroll):
             for step in range(unroll):
                 yield block * unroll + step

@@ -8,16 +8,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
-from gradkiln._dtypes import DType, Shape
+from gradkiln._dtypes import DType, Shape, int64
 from gradkiln.graph.node import Node, Reader
 from gradkiln.kernels.cpu.block_grid import BlockGrid
 from gradkiln.kernels.window_axes import Axes, Axis, Tap
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, IndexLike, Position, dense_strides, dot
+from gradkiln.loops.index import Index, IndexLike, Position, ceil_div, dense_strides, dot, ravel
+from gradkiln.loops.values import index_value
+from gradkiln.sizes.dims import is_dynamic, larger, smaller, typical
+
+_MIN_POINTS = 24  # A block of fewer points reuses each load of the weights too little to be worth another core.
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class Span:
         """The distance between shifts if the positions are packed as runs, or None."""
         shifts = self.axis.shifts
         gaps = {b - a for a, b in itertools.pairwise(shifts)} or {0}
-        return gaps.pop() if len(gaps) == 1 and self.length * len(shifts) < self._range_length else None
+        is_shorter = typical(self.length) * len(shifts) < typical(self._range_length)
+        return gaps.pop() if len(gaps) == 1 and is_shorter else None
 
     @property
     def _range_length(self) -> int:
@@ -83,13 +88,30 @@ class MBlocks:
     @property
     def rereads(self) -> float:
         """How often each source position is packed, on average, over all blocks."""
-        return self.grid.count * self.packed_positions / math.prod(axis.source for axis in self.axes)
+        return typical(self.grid.count * self.packed_positions) / typical(math.prod(x.source for x in self.axes))
 
     @cached_property
     def results(self) -> BlockGrid:
         """The same blocks, measured in the result's positions. Each point has one such position for each phase."""
         lengths = (length * len(axis.phases) for axis, length in zip(self.axes, self.grid.lengths, strict=True))
         return BlockGrid(tuple(axis.size for axis in self.axes), tuple(lengths))
+
+    def at_run_time(self, axes: Axes, max_points: int, min_count: int) -> MBlocks:
+        """Return blocks like these, which are for the typical sizes, over axes whose sizes may differ in each run.
+
+        A larger M keeps the number of blocks until they have `max_points`. A smaller M keeps their size until only
+        `min_count` are left.
+        """
+        sizes = tuple(axis.points for axis in axes)
+        outer = max((number + 1 for number, size in enumerate(sizes) if is_dynamic(size)), default=0)
+        lengths = self.grid.lengths
+        if outer and lengths[outer:] == sizes[outer:]:
+            inner, total = math.prod(sizes[outer:]), math.prod(sizes[:outer])
+            chosen = self.grid.volume // inner
+            fewest = smaller(larger(ceil_div(total, min_count), ceil_div(_MIN_POINTS, inner)), chosen)
+            limit = smaller(larger(ceil_div(total, self.grid.count), fewest), max(max_points // inner, chosen))
+            lengths = BlockGrid.of_about(sizes[:outer], limit).lengths + lengths[outer:]
+        return MBlocks(axes, BlockGrid(sizes, lengths))
 
     def without_windows(self) -> MBlocks:
         """Return the same blocks over an array of the result's shape."""
@@ -122,17 +144,18 @@ class PackedInput:
         extents = [*(span.extent for span in m_blocks.spans), channels]
         skipped = len(source.shape) - len(extents)
         order = [axis - skipped for axis in source.layout if axis >= skipped]
-        return PackedInput(k, m_blocks, channels, source.dtype, sorted(order, key=lambda axis: extents[axis] > 1))
+        return PackedInput(k, m_blocks, channels, source.dtype, sorted(order, key=lambda axis: extents[axis] != 1))
 
-    def fill(self, read: Reader, corner: Position, first_channel: Index, channels: int, lanes: int) -> None:
+    def fill(self, read: Reader, corner: Position, first_channel: Index, channels: IndexLike, lanes: int) -> None:
         """Pack the block at `corner`, with zeros for padding. `read` takes (*source position, channel)."""
-        k, extents = self._k, [*self._extents[:-1], channels]
+        k, extents = self._k, (*self._extents[:-1], channels)
         sizes = [span.axis.source for span in self._spans]
         for outer in k.grid([extents[axis] for axis in self._order[:-1]]):
             for inner in k.vectors(extents[self._order[-1]], lanes):
                 *slots, channel = (index for _, index in sorted(zip(self._order, (*outer, inner), strict=True)))
                 source = tuple(map(Span.source, self._spans, corner, slots))
-                value = k.padded(read, (*source, first_channel + channel), [*sizes, first_channel.high + channels], 0)
+                at = (*source, first_channel + channel)
+                value = k.padded(read, at, [*sizes, at[-1].high + 1], 0)
                 k.store(self.buffer, dot(slots, self._strides) + channel * self.channel_stride, value)
 
     def offset_of_point(self, point: Position) -> Index:
@@ -141,11 +164,19 @@ class PackedInput:
     def offset_of_slots(self, slots: Position) -> Index:
         return dot(slots, self._strides)
 
-    def offsets_of_points(self) -> list[int]:
-        """Return the offset of every point of the block, in row-major order."""
+    def point_table(self) -> Callable[[Index], Index]:
+        """Return a function from a point's row-major number to its offset, which needs no division."""
+        k, lengths = self._k, [span.length for span in self._spans]
         steps = [slot.constant for slot in map(Span.slot_of_point, self._spans, map(Index, self._strides))]
-        along = [range(0, span.length * step, step) for span, step in zip(self._spans, steps, strict=True)]
-        return list(map(sum, itertools.product(*along)))
+        if not is_dynamic(*lengths):
+            along = [[n * step for n in range(length)] for length, step in zip(lengths, steps, strict=True)]
+            return partial(k.look_up, list(map(sum, itertools.product(*along))))
+        if steps == [stride * steps[-1] for stride in dense_strides(lengths)]:
+            return lambda number: number * steps[-1]
+        table = k.scratch(int64, math.prod(lengths))
+        for point in k.grid(lengths):
+            k.store(table, ravel(point, lengths), index_value(dot(point, steps)))
+        return lambda number: k.load(table, number).as_index(0, math.prod(self._extents) - 1)
 
     def offset_of_tap(self, tap: Tap) -> int:
         return dot(list(map(Span.slot_of_shift, self._spans, tap.shifts)), self._strides).constant

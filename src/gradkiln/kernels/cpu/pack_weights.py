@@ -11,14 +11,20 @@ from gradkiln.kernels.cpu.microkernel import RegisterTile
 from gradkiln.kernels.cpu.transpose import read_transposed
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, Position, ceil_div, ravel
+from gradkiln.loops.index import Index, IndexLike, Position, as_index, ceil_div, ravel
 from gradkiln.loops.values import Value, index_value
+from gradkiln.sizes.dims import typical
 
 PanelWriter = Callable[[Index, Index, Index, Value], None]  # It takes a tap, a K step, a column and their value.
 
 
 def pack_panel(
-    body: FusedBody, weights: Node, where: Position, steps: tuple[Index, int], tile: RegisterTile, store: PanelWriter
+    body: FusedBody,
+    weights: Node,
+    where: Position,
+    steps: tuple[Index, IndexLike],
+    tile: RegisterTile,
+    store: PanelWriter,
 ) -> None:
     """Write the panel at `where`, which is (*groups, panel), of `weights` (*groups, *kernel, K, N).
 
@@ -30,7 +36,7 @@ def pack_panel(
         for position in k.grid(kernel):
             tap, outer = ravel(position, kernel), (*group, *position)
             # Weights that are contiguous along K are transposed in registers, if KC fills half a vector.
-            if weights.innermost != len(weights.shape) - 2 or kc < tile.lanes // 2:
+            if weights.innermost != len(weights.shape) - 2 or typical(as_index(kc).high) < tile.lanes // 2:
                 for step in k.serial(0, kc):
                     for column in k.vectors(width, tile.lanes):
                         store(tap, step, column, body.value(weights, (*outer, first_step + step, first + column)))
@@ -39,7 +45,7 @@ def pack_panel(
             def along_k(column: Index, step: Index, outer: Position = outer, first: Index = first) -> Value:
                 return body.value(weights, (*outer, first_step + step, (first + column).at_most(N - 1)))
 
-            whole_vectors = ceil_div(width, tile.lanes) * tile.lanes
+            whole_vectors = (width + (tile.lanes - 1)) // tile.lanes * tile.lanes
             for column, step, value in read_transposed(k, whole_vectors, kc, tile.lanes, along_k):
                 store(tap, step, column, value)
 

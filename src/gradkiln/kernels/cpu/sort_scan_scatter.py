@@ -10,12 +10,13 @@ from gradkiln.kernels.algorithms import KernelOp
 from gradkiln.kernels.cpu.block_grid import COPY_TASK_ELEMENTS, BlockGrid, even_length
 from gradkiln.kernels.fusion import FusedBody, offset_in
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div
+from gradkiln.loops.index import ZERO, Index, IndexLike, Position, ceil_div
 from gradkiln.loops.kernel import Buffer
-from gradkiln.loops.values import index_value, literal, select
+from gradkiln.loops.values import index_value, literal, minimum, select
 from gradkiln.ops.indexing import redirect
 from gradkiln.ops.ordering import sorts_before
 from gradkiln.ops.reduction import Kind, Reduction
+from gradkiln.sizes.dims import bit_length, typical
 
 Locate = Callable[[Index, Index], Position]  # It maps an index along the axis, and a column, to a position.
 Runs = tuple[Buffer, Buffer]  # Sorted runs are kept as their keys and their original indices.
@@ -30,15 +31,15 @@ class AxisWalk(KernelOp):
     takes_epilogue = False
 
     def reads(self, node: Node, operand: int) -> float:
-        return node.inputs[operand].size / node.size
+        return self.passes_over(node, operand)
 
-    def bundles(self, k: Builder, node: Node) -> Iterator[tuple[Locate, int]]:
+    def bundles(self, k: Builder, node: Node) -> Iterator[tuple[Locate, IndexLike]]:
         """Yield the `Locate` and width of each of this task's bundles: adjacent columns that are walked together."""
-        outer = [axis for axis in node.layout if axis != self.axis and node.shape[axis] > 1]
+        outer = [axis for axis in node.layout if axis != self.axis and node.shape[axis] != 1]
         across = [outer.pop()] if outer and node.innermost != self.axis and self.lanes > 1 else []
         columns = node.shape[across[0]] if across else 1
         lines = COPY_TASK_ELEMENTS // (node.inputs[0].shape[self.axis] + node.shape[self.axis])
-        block_width = even_length(columns, max(lines, _MIN_BUNDLE_VECTORS * self.lanes), self.lanes)
+        block_width = even_length(columns, max(typical(lines), _MIN_BUNDLE_VECTORS * self.lanes), self.lanes)
         rows = BlockGrid.of_about([node.shape[axis] for axis in outer], lines // block_width)
         block, column_block = k.parallel(rows.count, ceil_div(columns, block_width))
 
@@ -90,34 +91,39 @@ class MergeSort(AxisWalk):
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         (values,), x = body.readers(node), node.inputs[0]
         count, wanted = x.shape[self.axis], node.shape[self.axis]
-        sides = [(k.scratch(x.dtype, count + wanted), k.scratch(int64, count + wanted)) for _ in range(2)]
+        # Each pass merges from one half of the buffers into the other.
+        half = count + wanted
+        keys, places = k.scratch(x.dtype, 2 * half), k.scratch(int64, 2 * half)
+        passes = bit_length(count - 1)
         for place, _ in self.bundles(k, node):
-            (source, target), span = sides, 1
             for along in k.serial(0, count):
-                k.store(source[0], along, values(place(along, ZERO)))
-                k.store(source[1], along, index_value(along))
-            while span < count:
-                self._merge_pairs(k, source, target, count, span, wanted)
-                source, target, span = target, source, 2 * span
+                k.store(keys, along, values(place(along, ZERO)))
+                k.store(places, along, index_value(along))
+            for done in k.serial(0, passes):
+                self._merge_pairs(k, (keys, places), done, count, wanted)
             for along in k.serial(0, wanted):
-                body.store(node, place(along, ZERO), k.load(source[1], along))
+                body.store(node, place(along, ZERO), k.load(places, along + passes % 2 * half))
 
-    def _merge_pairs(self, k: Builder, source: Runs, target: Runs, count: int, span: int, wanted: int) -> None:
-        """Merge adjacent runs in pairs. A run covers `span` elements, and keeps only the first `wanted` of them."""
-        capacity, merged_size = min(span, wanted), min(2 * span, wanted)
-        for pair in k.serial(0, ceil_div(count, 2 * span)):
-            left_length, right_length = ((count - (pair * 2 + n) * span).at_most(capacity) for n in (0, 1))
-            taken = k.register(literal(0, int64))  # This counts the elements taken from the left run.
-            for slot in k.serial(0, (count - pair * 2 * span).at_most(merged_size)):
+    def _merge_pairs(self, k: Builder, runs: Runs, done: Index, count: int, wanted: int) -> None:
+        """Merge adjacent runs in pairs. A run covers 2 ** `done` elements, and keeps only the first `wanted`."""
+        half, zero, most = count + wanted, literal(0, int64), literal(wanted, int64)
+        span, source, target = literal(1, int64) << index_value(done), done % 2 * half, (done + 1) % 2 * half
+        capacity, merged_size = minimum(span, most), minimum(span * 2, most)
+        pairs = (literal(count - 1, int64) >> index_value(done + 1)) + 1
+        for pair in map(index_value, k.serial(0, pairs.as_index(1, count))):
+            remaining = literal(count, int64) - pair * span * 2
+            left_length, right_length = minimum(remaining, capacity), minimum(remaining - span, capacity)
+            taken = k.register(zero)  # This counts the elements taken from the left run.
+            for slot in map(index_value, k.serial(0, minimum(remaining, merged_size).as_index(1, wanted))):
                 from_left = k.read(taken)
-                from_right = index_value(slot) - from_left
+                from_right = slot - from_left
                 left, right = (
-                    ((pair * 2 + n) * capacity + used.as_index(0, capacity)).at_most(count + wanted - 1)
+                    source + minimum((pair * 2 + n) * capacity + used, zero + (half - 1)).as_index(0, half - 1)
                     for n, used in enumerate((from_left, from_right))
                 )
-                right_first = sorts_before(k.load(source[0], right), k.load(source[0], left), self.descending)
-                left_is_empty = from_left >= index_value(left_length)
-                take_right = left_is_empty | ((from_right < index_value(right_length)) & right_first)
-                for old, new in zip(source, target, strict=True):
-                    k.store(new, pair * merged_size + slot, select(take_right, k.load(old, right), k.load(old, left)))
+                right_first = sorts_before(k.load(runs[0], right), k.load(runs[0], left), self.descending)
+                take_right = (from_left >= left_length) | ((from_right < right_length) & right_first)
+                merged = target + (pair * merged_size + slot).as_index(0, half - 1)
+                for buffer in runs:
+                    k.store(buffer, merged, select(take_right, k.load(buffer, right), k.load(buffer, left)))
                 k.assign(taken, select(take_right, from_left, from_left + 1))

@@ -9,8 +9,9 @@ from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.domain import merged_axes, position_in
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane
-from gradkiln.loops.values import Value, pad_lanes, shuffle, splat, transpose
+from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, lane
+from gradkiln.loops.values import Value, index_value, pad_lanes, shuffle, splat, transpose
+from gradkiln.sizes.dims import is_dynamic
 
 _MAX_BLOCK_ROWS = 128  # Each row of a block is a separate stream of loads, and their cache lines must all stay in L1.
 
@@ -23,22 +24,33 @@ def transposed(rows: Sequence[Value], columns: int, lanes: int) -> list[Value]:
 
 
 def read_transposed(
-    k: Builder, rows: int, columns: int, lanes: int, read: Callable[[Index, Index], Value]
+    k: Builder, rows: IndexLike, columns: IndexLike, lanes: int, read: Callable[[Index, Index], Value]
 ) -> Iterator[tuple[Index, Index, Value]]:
     """Read a matrix along its rows, and yield (rows, column, vector) down its columns. The last vectors may overlap."""
-    for row in _overlapping_vectors(k, ZERO, rows, rows, lanes):
-        for column in _overlapping_vectors(k, ZERO, columns, columns, lanes):
+    for row in _overlapping_vectors(k, ZERO, rows, as_index(rows).high, lanes):
+        for column in _overlapping_vectors(k, ZERO, columns, as_index(columns).high, lanes):
             square = [read(row.first_lane + n, column) for n in range(row.lanes)]
             for n, value in enumerate(transposed(square, column.lanes, lanes)):
                 yield row, column.first_lane + n, value
 
 
-def _overlapping_vectors(k: Builder, block: Index, size: int, length: int, lanes: int) -> Iterator[Index]:
+def _overlapping_vectors(k: Builder, block: Index, size: IndexLike, length: int, lanes: int) -> Iterator[Index]:
     """Yield the vectors of one block of an axis. The last overlaps its neighbour, so that all have one width."""
-    lanes = min(lanes, size)
-    each = ceil_div(length, lanes)
-    for number in k.serial(block * each, (block * each + each).at_most(ceil_div(size, lanes))):
-        yield (number * lanes).at_most(size - lanes) + lane(lanes)
+    size = as_index(size)
+
+    def of_width(width: int) -> Iterator[Index]:
+        each = ceil_div(length, width)
+        for number in k.serial(block * each, (block * each + each).at_most((size + (width - 1)) // width)):
+            yield (number * width if size % width == ZERO else (number * width).at_most(size - width)) + lane(width)
+
+    if not (size.terms or is_dynamic(size.constant)):
+        yield from of_width(min(lanes, size.constant))
+    elif size % lanes == ZERO or size.is_at_least(lanes):
+        yield from of_width(lanes)
+    else:  # An axis that turns out to be shorter than a vector goes element by element.
+        for width, applies in ((lanes, index_value(size) >= lanes), (1, index_value(size) < lanes)):
+            with k.when(applies):
+                yield from of_width(width)
 
 
 def emit_transpose(k: Builder, body: FusedBody, processor: Processor) -> None:

@@ -21,6 +21,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, ravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, literal
+from gradkiln.sizes.dims import typical
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +29,9 @@ class SplitSumOp(BlockedOp):
     """A kernel op whose result's first axis holds partial sums, each over its own range of M blocks."""
 
     def reads(self, node: Node, operand: int) -> float:
-        plan, (*_, K, N) = self.blocking, node.shape
+        plan, (*_, K, N) = self.blocking, map(typical, node.shape)
         times = ceil_div(K, plan.kc) if operand else plan.m_blocks.rereads * ceil_div(N, plan.nc)
-        return times * node.inputs[operand].size / node.size
+        return self.passes_over(node, operand, times)
 
     def corners(self, k: Builder, split: Index) -> Iterator[Position]:
         grid = self.blocking.m_blocks.grid
@@ -74,7 +75,7 @@ class CpuWeightGradient(SplitSumOp):
         panels = k.scratch(node.dtype, points * plan.nc)
         results = self.zeros(k, node, row_count * plan.nc)
         tap_offsets = [packed.offset_of_tap(tap) for tap in taps]
-        point_offsets = packed.offsets_of_points()
+        offset_of_point = packed.point_table()
 
         def in_panels(panel: Index, point: Index, column: Index) -> Index:
             return (panel * points + point) * tile.nr + column
@@ -101,7 +102,7 @@ class CpuWeightGradient(SplitSumOp):
                         for row in rows
                     ]
                     for point in tile.steps(k, Index(points), points):
-                        shift = k.look_up(point_offsets, point)
+                        shift = offset_of_point(point)
                         sums.add_outer_product(packed.buffer, [s + shift for s in starts], partial(b_row, panel, point))
                     sums.accumulate()
 

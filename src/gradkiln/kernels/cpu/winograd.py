@@ -42,7 +42,7 @@ class _Matrices:
         self._k, self._shape, self._side = k, shape, scheme.patch
         # The matrices are an odd number of cache lines apart, so that they do not compete for one cache set.
         line = CACHE_LINE // dtype.itemsize
-        self._stride = (ceil_div(math.prod(shape), line) | 1) * line
+        self._stride = (ceil_div(math.prod(shape), line) // 2 * 2 + 1) * line
         self.size = scheme.patch**2 * self._stride
         self.buffer = k.scratch(dtype, self.size)
 
@@ -128,7 +128,7 @@ class TransformWeights(KernelOp):
     takes_epilogue = False
 
     def reads(self, node: Node, operand: int) -> float:
-        return node.inputs[0].size / node.size
+        return self.passes_over(node, 0)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         groups, panels, _, K, _ = node.shape
@@ -190,7 +190,7 @@ class WinogradGemm(MBlockedOp):
                         left = (panel - first_panel) * tile.nr
                         sums = products.microkernel(tile, place, rows, left)
                         steps = (K - k_block * plan.kc).at_most(plan.kc)
-                        for step in tile.steps(k, steps, math.gcd(K, plan.kc)):
+                        for step in tile.steps(k, steps, K, plan.kc):
                             offsets = [inputs.offset(place, row, step) for row in rows]
                             sums.add_outer_product(inputs.buffer, offsets, partial(weight, panel, place, k_block, step))
                         sums.accumulate(k_block)

@@ -1,7 +1,7 @@
 """The cost model of Winograd's kernel ops, which extends that in `blocking.py`. Its M points are output tiles."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from dataclasses import replace
 
 from gradkiln.kernels.cpu import blocking as cost
 from gradkiln.kernels.cpu.block_grid import even_length
@@ -25,7 +25,8 @@ def _k_block_lengths(p: CpuGemmProblem) -> list[int]:
 def _cheapest(candidates: Iterator[tuple[int, float, Blocking]], p: CpuGemmProblem) -> Estimate:
     """Choose among (scratch elements, cycles, blocking), with a penalty for scratch that outgrows the cache."""
     capacity = p.capacity(_CACHE_SHARE)
-    return cost.cheapest((cycles * max(scratch / capacity, 1), plan) for scratch, cycles, plan in candidates)
+    cycles, (scratch, plan) = cost.cheapest((n * max(size / capacity, 1), (size, x)) for size, n, x in candidates)
+    return cycles, replace(plan, max_points=min(plan.m_blocks.grid.volume * capacity // scratch, _MAX_TILES))
 
 
 def _gemm_candidates(p: CpuGemmProblem, frozen_weights: bool) -> Iterator[tuple[int, float, Blocking]]:
@@ -51,7 +52,7 @@ def _gemm_candidates(p: CpuGemmProblem, frozen_weights: bool) -> Iterator[tuple[
                 yield scratch + own, cost.elapsed(tasks, cycles + transforming), Blocking(m_blocks, tile, kc, panels)
 
 
-@lru_cache(maxsize=1024)
+@cost.at_any_size
 def estimate_gemm(p: CpuGemmProblem, frozen_weights: bool) -> Estimate:
     return _cheapest(_gemm_candidates(p, frozen_weights), p)
 
@@ -80,6 +81,6 @@ def _weight_gradient_candidates(p: CpuGemmProblem) -> Iterator[tuple[int, float,
                     yield scratch, cost.elapsed(blocks * splits, cycles), Blocking(m_blocks, tile, kc, panels, splits)
 
 
-@lru_cache(maxsize=1024)
+@cost.at_any_size
 def estimate_weight_gradient(p: CpuGemmProblem) -> Estimate:
     return _cheapest(_weight_gradient_candidates(p), p)

@@ -1,6 +1,7 @@
 """Gather, scatter, triangles and concatenation, with PyTorch's checks of their shapes."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,6 +18,7 @@ from gradkiln.ops.ordering import cumsum
 from gradkiln.ops.promotion import common_shape, common_type
 from gradkiln.ops.reduction import kept_shape
 from gradkiln.ops.scatter_reduce import REDUCTIONS, scatter_reduce
+from gradkiln.sizes.ranges import length_of, whole
 from gradkiln.tensors import indexing
 from gradkiln.tensors.context import active
 
@@ -27,7 +29,7 @@ def _checked_index(name: str, x: Node, dim: int, index: Node) -> tuple[int, list
     pairs = list(enumerate(zip(x.shape, index.shape, strict=False)))
     if len(index.shape) != len(x.shape) or any(i > size for a, (size, i) in pairs if a != axis):
         raise ShapeError(f"{name} along dim {dim} cannot use an index of shape {index.shape} on {x.shape}.")
-    ranges = [range(size if a == axis else i) for a, (size, i) in pairs]
+    ranges = [whole(size if a == axis else i) for a, (size, i) in pairs]
     return axis, ranges, indexing.checked(index, x.shape[axis], wraps=False)
 
 
@@ -52,10 +54,10 @@ def scattered(dim: int, write: Callable[..., Node], x: Node, index: Node, source
     axis, ranges, index = _checked_index("scatter", x, dim, _at_least_vector(index))
     source = converted(source, x.dtype)
     source = source if source.shape else views.expand(source, index.shape)
-    if len(source.shape) != len(index.shape) or any(map(int.__lt__, source.shape, index.shape)):
+    if len(source.shape) != len(index.shape) or any(map(operator.lt, source.shape, index.shape)):
         raise ShapeError(f"scatter has an index of shape {index.shape}, but values of only {source.shape}.")
-    part = indexing.ParsedIndex(ranges, tuple(map(len, ranges)))
-    target, values = part.read(x), views.take_ranges(source, list(map(range, index.shape)))
+    part = indexing.ParsedIndex(ranges, tuple(map(length_of, ranges)))
+    target, values = part.read(x), views.take_ranges(source, list(map(whole, index.shape)))
     return part.write(x, write(target, index, values, axis))
 
 
