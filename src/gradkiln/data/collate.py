@@ -15,7 +15,7 @@ from gradkiln.tensors.host import as_array
 
 WEIGHTS_NAME = "sample_weights"
 _RAGGED_ADVICE = (
-    "\nFor sequences, pass pad_to_multiple, and a pad_value for each part to pad if it is not the first. "
+    "\nFor sequences, pass pad_to_multiple=1, and a pad_value for each part to pad if it is not the first. "
     "For images, resize them in a transform."
 )
 

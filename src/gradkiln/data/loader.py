@@ -43,9 +43,9 @@ class Loader:
     generator if it has a parameter `rng`. With `probabilities`, an epoch draws its samples in proportion to them, with
     replacement.
 
-    `pad_to_multiple` pads the first part of each sample along its first axis, with `pad_value`; a tuple or dict of
-    values pads each part whose value is not None. The lengths of each padded part follow in the batch, and then
-    `sample_weights`.
+    `pad_to_multiple` pads the first part of each sample along its first axis, with `pad_value`: with 1, to the
+    longest in the batch. A tuple or dict of values pads each part whose value is not None. The lengths of each padded
+    part follow in the batch, and then `sample_weights`.
 
     `workers` threads load ahead. With `comm`, an mpi4py communicator, each rank gets its own rows of every batch.
     """

@@ -3,8 +3,8 @@
 Compiled functions, trainers, data-parallel shards, executors and ONNX export all trace through `trace_call`.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from gradkiln._errors import DTypeError, Error
 from gradkiln.graph.graph import input_node
 from gradkiln.graph.node import Node, Order
 from gradkiln.jit import pytree
+from gradkiln.jit.guards import stand_ins
 from gradkiln.jit.guards.conditions import Guards
 from gradkiln.jit.guards.observer import Observer
 from gradkiln.jit.lower import Extension
@@ -74,9 +75,9 @@ def trace_call(
     If the placeholders have run-time sizes, `scope` has their symbols. A trace that fails may then be repeated, so it
     restores everything that the observer has seen it change.
     """
-    observing, tracing = observer.observing(trace) if observer else nullcontext(), scope and scope.tracing()
+    observing = observer.observing(trace) if observer else nullcontext()
     try:
-        with observing, tracing or nullcontext(), recording(trace), gradient_mode(True):
+        with observing, tracing_sizes(scope) if scope else nullcontext(), recording(trace), gradient_mode(True):
             traced = _call(trace, function, structure, leaves)
             traced.written = list(trace.written)
             if extend:
@@ -93,6 +94,13 @@ def trace_call(
     if observer:
         traced.guards = observer.finish(undo=undo)
     return traced
+
+
+@contextmanager
+def tracing_sizes(scope: SizeScope) -> Iterator[None]:
+    """Let Python compute with the scope's sizes inside the `with` block, and record its guards."""
+    with stand_ins.installed(), scope.tracing():
+        yield
 
 
 def _call(trace: Trace, function: Callable[..., Any], structure: Hashable, leaves: Sequence[Any]) -> TracedCall:

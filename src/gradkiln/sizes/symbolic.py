@@ -27,13 +27,14 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "==": operator.eq,
     "!=": operator.ne,
 }
-_UFUNCS: dict[Any, Callable[[Any, Any], Any]] = {
+_UFUNCS: dict[Any, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,
     np.true_divide: operator.truediv,
     np.floor_divide: operator.floordiv,
     np.remainder: operator.mod,
+    np.sqrt: lambda x: x**0.5,
     np.less: operator.lt,
     np.less_equal: operator.le,
     np.greater: operator.gt,

@@ -10,6 +10,7 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, Literal
 
 from gradkiln.jit.guards.conditions import MISSING, Getter, Guards, same
+from gradkiln.jit.guards.stand_ins import STAND_INS
 
 # This is Py_TPFLAGS_IMMUTABLETYPE, which every built-in class has.
 _IMMUTABLE_TYPE = 1 << 8
@@ -77,6 +78,12 @@ class Namespace:
     is_library: bool = False
     _guarded_prefixes: set[str] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        name = self.snapshot.get("__name__")
+        self._stand_in = found = STAND_INS.get(name) if type(name) is str else None
+        if found and self.snapshot.get(found.name) is found.replacement:
+            self.snapshot[found.name] = found.original
+
     @property
     def is_closed(self) -> bool:
         """Tell whether the set of names is taken as fixed. An absent name is then guarded only if it is probed."""
@@ -97,7 +104,10 @@ class Namespace:
         elif name not in self.guarded:
             self.guarded.add(name)
             get, value = self.get, self.snapshot[name]
-            if (once := get(name, MISSING)) is (twice := get(name, MISSING)):
+            if self._stand_in and value is self._stand_in.original:  # Another thread may be tracing.
+                either = value, self._stand_in.replacement
+                guards.expect(label, lambda: get(name, MISSING) in either)
+            elif (once := get(name, MISSING)) is (twice := get(name, MISSING)):
                 guards.expect_lookup(label, get, name, value)
             elif same(once, twice):  # A native attribute may make a new number on each read.
                 guards.expect(label, lambda: same(get(name, MISSING), value))

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._errors import Error
-from gradkiln.jit.guards import trace_rules
+from gradkiln.jit.guards import stand_ins, trace_rules
 from gradkiln.jit.guards.builder import GuardBuilder
 from gradkiln.jit.guards.bytecode import Accessor, accesses_of
 from gradkiln.jit.guards.conditions import Guards, same
@@ -195,7 +195,7 @@ class Observer:
     def _on_call(self, frame: FrameType, code: CodeInfo) -> None:
         if code.is_import:
             self._muted = frame, False
-        elif code.always_observed or frame.f_back in self._followed:
+        elif code.always_observed or _caller_of(frame) in self._followed:
             if trace_rules.is_unobserved(frame, code.package) or self._is_guarded_whole(frame):
                 self._muted = frame, False
             else:
@@ -261,6 +261,11 @@ class Observer:
         if self._codes[id(frame.f_code)].is_import:
             is_named = isinstance(result, ModuleType) and frame.f_back in self._followed  # As by import_module.
             self._sources.after_import([result.__name__] if is_named else [])
+
+
+def _caller_of(frame: FrameType) -> FrameType | None:
+    caller = frame.f_back
+    return caller.f_back if caller and caller.f_code is stand_ins.length.__code__ else caller
 
 
 def _still_returns(function: Callable[[], Any], value: Any) -> bool:
