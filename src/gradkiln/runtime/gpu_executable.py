@@ -1,62 +1,44 @@
-"""The `Executable` of a GPU: each stage's launches are recorded once, with loops unrolled, and then replayed."""
+"""The `Executable` of a GPU: launches are recorded once, with loops unrolled, and then patched and replayed."""
 
-import itertools
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from gradkiln._dtypes import Array, int64
+from gradkiln._errors import UsageError
 from gradkiln.backends.gpu.allocator import Allocation
 from gradkiln.backends.gpu.backend import Address, CommandBuffer, GpuBackend, GpuKernel, GpuLaunch
 from gradkiln.compiler.passes.stages import CHECKS, DERIVED, FIRST_PHASE
-from gradkiln.compiler.schedule import HostLaunch, Jump, Launch, MemoryBlock, Schedule
+from gradkiln.compiler.schedule import SIZE_TABLE, HostLaunch, Jump, MemoryBlock, Schedule
 from gradkiln.graph.node import Node
+from gradkiln.kernels.gpu.device_limits import next_power_of_two
 from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.executable import POISON, Executable, Feed
+from gradkiln.runtime.gpu_kernel_limits import load_widened
 from gradkiln.runtime.gpu_scalars import ScalarBlock
+from gradkiln.runtime.gpu_segments import CallSite, Segment, Segmenter, require_few_launches
+from gradkiln.runtime.gpu_size_table import GpuSizeTable
 from gradkiln.runtime.run_sizes import RunSizes
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage, bytes_of, view_of
+from gradkiln.sizes.dims import is_dynamic, lower_bound
+
+_MAX_TASKS = 2**31 - 1  # CUDA's grids end here, and kernels hold their task's number in 32 bits.
 
 
 @dataclass
-class _CallSite:
-    """One execution of launch `number`. `steps` maps the counter of each enclosing loop to its value."""
+class _Recording:
+    """A segment's command buffer, with what is recorded in it of the things that can change between runs."""
 
-    number: int
-    launch: Launch
-    steps: dict[Node, int]
-
-
-@dataclass(eq=False)
-class _Piece:
-    """The kernel launches of a stage up to its next host call, or else up to its end. They are recorded together."""
-
-    sites: list[_CallSite] = field(default_factory=list)
-    # For each state and saved value, this lists the indices in `sites` of those that take it.
-    users: dict[Node, list[int]] = field(default_factory=dict)
-    host_call: HostLaunch | None = None
-    host_call_number: int = -1
-
-
-def _unroll(commands: Iterator[Launch | Jump], numbers: Iterator[int]) -> list[_CallSite]:
-    """Return the call sites of the commands up to the end of the enclosing loop."""
-    sites = []
-    for command in commands:
-        if isinstance(command, Launch):
-            sites.append(_CallSite(next(numbers), command, {}))
-        elif command.ends:
-            break
-        else:
-            step, body = command.arguments[0], _unroll(commands, numbers)
-            for value in range(command.max_steps)[:: -1 if command.reverse else 1]:
-                sites += [_CallSite(x.number, x.launch, {**x.steps, step: value}) for x in body]
-    return sites
+    commands: CommandBuffer
+    addresses: dict[Node, Address]
+    # The place of each launch in `RunSizes.tasks`, and the sizes that its task count is for.
+    places: Array
+    sizes: RunSizes
 
 
 def split_block(block: MemoryBlock, max_bytes: int) -> tuple[list[int], dict[Node, tuple[int, int]]]:
@@ -66,7 +48,9 @@ def split_block(block: MemoryBlock, max_bytes: int) -> tuple[list[int], dict[Nod
     """
     ends: dict[int, int] = {}
     for node, offset in block.offsets.items():
-        ends[offset] = max(ends.get(offset, 0), offset + node.nbytes)
+        # The headroom of a run-time size must not make an array too large for the device.
+        nbytes = min(block.nbytes_of(node), max_bytes) if is_dynamic(node.size) else node.nbytes
+        ends[offset] = max(ends.get(offset, 0), offset + nbytes)
     starts, sizes, locations = [0], [0], {}
     for offset in sorted(ends):
         if ends[offset] - starts[-1] > max_bytes and sizes[-1]:
@@ -78,7 +62,7 @@ def split_block(block: MemoryBlock, max_bytes: int) -> tuple[list[int], dict[Nod
 
 
 class GpuExecutable(Executable[Allocation]):
-    """Inputs and outputs are copied. Launches whose state has moved are patched; a `bind` records them all again."""
+    """Inputs and outputs are copied. New task counts and moved state are patched; a `bind` records everything again."""
 
     def __init__(
         self,
@@ -94,23 +78,22 @@ class GpuExecutable(Executable[Allocation]):
         self._device, self._gpu = device, device._backend
         numbers = [number for number, launch in enumerate(schedule.launches) if not isinstance(launch, HostLaunch)]
         self._kernels, self._read = dict(zip(numbers, kernels, strict=True)), set(schedule.read)
-        self._saved_sizes, self._saved_locations = split_block(schedule.saved, self._gpu.description.largest_buffer)
-        self._pieces: dict[int, list[_Piece]] = defaultdict(lambda: [_Piece()])
-        for site in _unroll(iter(schedule.commands), itertools.count()):
-            piece = self._pieces[site.launch.stage][-1]
-            if isinstance(site.launch, HostLaunch):
-                piece.host_call, piece.host_call_number = site.launch, site.number
-                self._pieces[site.launch.stage].append(_Piece())
-                continue
-            for node in site.launch.arguments:
-                if node not in self.planned_nodes:
-                    piece.users.setdefault(node, []).append(len(piece.sites))
-            piece.sites.append(site)
-        # This maps each piece to its recording, and to the addresses of state and saved values that are recorded in it.
-        self._recordings: dict[_Piece, tuple[CommandBuffer, dict[Node, Address]]] = {}
-        # A loop's step is read from a table of all steps, so that no kernel has to count.
-        steps = np.arange(max((x.max_steps for x in schedule.commands if isinstance(x, Jump)), default=0), dtype=int64)
-        self._step_table = Storage.wrap(steps).on(self._gpu) if steps.size else None
+        self._places = {number: place for place, number in enumerate(numbers)}
+        self._split_saved = schedule.saved, *split_block(schedule.saved, self._gpu.description.largest_buffer)
+        self._saved_locations = self._split_saved[2]
+        self._segmenter = Segmenter(schedule, self.planned_nodes)
+        # These are the segments of each stage at the current sizes, as far as they have been needed.
+        self._segments: dict[int, list[Segment]] = {}
+        self._recordings: dict[Segment, _Recording] = {}
+        counts = [x.max_steps for x in schedule.commands if isinstance(x, Jump)]
+        self._varying_counts = list(dict.fromkeys(filter(is_dynamic, counts)))
+        self._step_table: Address | None = None
+        self._steps_in_table = 0
+        self._reserve_steps(max(map(lower_bound, counts), default=0))
+        self._size_table = GpuSizeTable(self._gpu, schedule) if schedule.numbers else None
+        if self._size_table:
+            self._bindings[SIZE_TABLE] = self._size_table.allocation, 0
+        self._widened: set[int] = set()
         self._scalar_inputs = ScalarBlock(self._gpu, (x for x in inputs if x.size == 1 and x in self.planned_nodes))
         self._check_results = ScalarBlock(self._gpu, schedule.graph.check_roots)
         blocks = self._scalar_inputs, self._check_results
@@ -127,7 +110,36 @@ class GpuExecutable(Executable[Allocation]):
         self._recordings.clear()
 
     def _set_sizes(self, sizes: RunSizes) -> None:
-        raise NotImplementedError
+        self._gpu.require_one_piece(int(sizes.needs.max(initial=0)))
+        if (tasks := sizes.tasks.max(initial=0)) > _MAX_TASKS:
+            raise UsageError(
+                f"a kernel on a GPU can have at most {_MAX_TASKS:,} work groups, but these shapes need {tasks:,}.\n"
+                "Use a smaller batch."
+            )
+        if self._varying_counts:
+            require_few_launches(self.schedule.commands, sizes)
+            self._reserve_steps(next_power_of_two(max(map(sizes.of, self._varying_counts))))
+            self._segments.clear()
+            if self._segmenter.is_full:
+                self._recordings.clear()
+                self._segmenter = Segmenter(self.schedule, self.planned_nodes)
+        if self._size_table:
+            self._widen(sorted(self._size_table.wide_launches(sizes.table) - self._widened))
+            self._size_table.upload(sizes.table)
+
+    def _reserve_steps(self, count: int) -> None:
+        """Make the table of steps this long. A loop's step is read from there, so that no kernel has to count."""
+        if count > self._steps_in_table:
+            self._recordings.clear()
+            self._step_table, self._steps_in_table = Storage.wrap(np.arange(count, dtype=int64)).on(self._gpu), count
+
+    def _widen(self, numbers: Sequence[int]) -> None:
+        """Give these launches kernels with 64-bit indices. Those give the same results, so they stay for all sizes."""
+        if numbers:
+            launches = self.schedule.launches
+            self._recordings.clear()
+            self._kernels.update(zip(numbers, load_widened(self._gpu, [launches[n] for n in numbers]), strict=True))
+            self._widened.update(numbers)
 
     def _bind_arenas(self) -> None:
         bindings: dict[Node, tuple[Allocation, int]] = {}
@@ -144,8 +156,18 @@ class GpuExecutable(Executable[Allocation]):
         assert isinstance(allocation, Allocation)
         self._bind_blocks(allocation, start + -start % CACHE_LINE)
 
+    def _split(self, saved: MemoryBlock) -> tuple[list[int], dict[Node, tuple[int, int]]]:
+        """Return `split_block` of a block of saved values. The latest is kept, since few runs change it."""
+        if self._split_saved[0] is not saved:
+            self._split_saved = saved, *split_block(saved, self._gpu.description.largest_buffer)
+        return self._split_saved[1:]
+
+    def _bind_saved(self, buffers: Sequence[Allocation]) -> None:
+        super()._bind_saved(buffers)
+        self._saved_locations = self._split(self._saved_block)[1]
+
     def _allocate_saved(self, holder: SavedValues) -> list[Allocation]:
-        pieces = [self._arena.lend_on(self._gpu, nbytes, holder) for nbytes in self._saved_sizes]
+        pieces = [self._arena.lend_on(self._gpu, nbytes, holder) for nbytes in self._split(holder.block)[0]]
         for piece in pieces if self._poisoned else ():
             self._gpu.fill(Address(piece), POISON, piece.nbytes)
         return pieces
@@ -180,36 +202,41 @@ class GpuExecutable(Executable[Allocation]):
     def _write(self, node: Node, value: Feed) -> None:
         if not node.size:
             return
-        target = self._address(node)
+        target, nbytes = self._address(node), self.sizes.nbytes(node)
         if isinstance(value, Storage):
             if value.dtype == node.dtype and value.order == node.order:
-                self._gpu.copy(target, value.on(self._gpu), node.nbytes)
+                self._gpu.copy(target, value.on(self._gpu), nbytes)
                 return
             value = value.array
         is_row_major = isinstance(value, np.ndarray) and value.dtype == node.dtype and value.flags.c_contiguous
         if not is_row_major or node.order is not None:
-            given, value = value, view_of(np.empty(node.nbytes, np.uint8), 0, node.shape, node.dtype, node.order)
+            given, value = value, view_of(np.empty(nbytes, np.uint8), 0, self.sizes.shape(node), node.dtype, node.order)
             value[...] = given
         assert isinstance(value, np.ndarray)
         self._gpu.upload(target, bytes_of(value))
 
     def _on_host(self, node: Node, owner: Node) -> Array:
         if owner in self._bindings or owner in self._saved_locations:
-            self._gpu.download(memory := np.empty(node.nbytes, np.uint8), self._address(owner))
+            self._gpu.download(memory := np.empty(self.sizes.nbytes(node), np.uint8), self._address(owner))
         else:
             memory = bytes_of(self._states[owner].array)
-        return view_of(memory, 0, node.shape, node.dtype, node.order)
+        return view_of(memory, 0, self.sizes.shape(node), node.dtype, node.order)
 
-    def _recording(self, piece: _Piece) -> CommandBuffer:
-        """Return a piece's recording, with its state uploaded and its launches pointing at that state."""
-        sites, users = piece.sites, piece.users
+    def _segments_of(self, stage: int) -> list[Segment]:
+        if stage not in self._segments:
+            self._segments[stage] = self._segmenter.segments(stage, self.sizes)
+        return self._segments[stage]
+
+    def _recording(self, segment: Segment) -> CommandBuffer:
+        """Return a segment's commands for the current sizes, with its state uploaded and its launches patched."""
+        sites, users, sizes = segment.sites, segment.users, self.sizes
         states = {
             x: self._address(x) if x in self._saved_locations else self._states[x].on(self._gpu, read=x in self._read)
             for x in users
             if x not in self._bindings
         }
 
-        def call(site: _CallSite) -> GpuLaunch:
+        def call(site: CallSite) -> GpuLaunch:
             addresses = []
             for node in site.launch.arguments:
                 if node in site.steps:
@@ -218,35 +245,42 @@ class GpuExecutable(Executable[Allocation]):
                 else:
                     allocation, offset = states.get(node) or self._bindings[node]
                     addresses.append(Address(allocation, offset + site.launch.shifts.get(node, 0)))
-            return GpuLaunch(self._kernels[site.number], site.launch.tasks, site.launch.threads, addresses)
+            return GpuLaunch(self._kernels[site.number], sizes.of(site.launch.tasks), site.launch.threads, addresses)
 
-        if piece not in self._recordings:
-            self._recordings[piece] = self._gpu.record(list(map(call, sites))), states
-        recording, recorded = self._recordings[piece]
-        if recorded != states:
+        # A recording is kept only while it is whole, so that an interrupt cannot leave one that is half patched.
+        if (recording := self._recordings.pop(segment, None)) is None:
+            places = np.array([self._places[site.number] for site in sites], int64)
+            recording = _Recording(self._gpu.record(list(map(call, sites))), states, places, sizes)
+        if (recorded := recording.addresses) != states:
             for number in {n for node in states if recorded.get(node) != states[node] for n in users[node]}:
-                recording.change(number, call(sites[number]))
-            self._recordings[piece] = recording, states
-        return recording
+                recording.commands.change(number, call(sites[number]))
+            recording.addresses = states
+        if recording.sizes is not sizes:
+            tasks = sizes.tasks[recording.places]
+            if (changed := np.flatnonzero(tasks != recording.sizes.tasks[recording.places])).size:
+                recording.commands.set_tasks(dict(zip(changed.tolist(), tasks[changed].tolist(), strict=True)))
+            recording.sizes = sizes
+        self._recordings[segment] = recording
+        return recording.commands
 
     def _replay(self, stage: int) -> None:
         """Run a stage that writes no state."""
-        for piece in self._pieces[stage]:
-            self._recording(piece).replay()
-            if piece.host_call:
-                self._call_host(piece.host_call)
+        for segment in self._segments_of(stage):
+            self._recording(segment).replay()
+            if segment.host_call:
+                self._call_host(segment.host_call)
 
     def run(self, phase: int) -> list[Storage]:
-        results, pieces = self.schedule.graph.phases[phase], self._pieces[FIRST_PHASE + phase]
+        results, segments = self.schedule.graph.phases[phase], self._segments_of(FIRST_PHASE + phase)
         # Uploads can fail, so all of them come before the first write. The GPU may still be busy with the last run,
         # whereas it is idle from the end of the checks until the next launch.
-        recordings, call = list(map(self._recording, pieces)), pieces[0].host_call
+        recordings, call = list(map(self._recording, segments)), segments[0].host_call if segments else None
         if phase == 0 and self.schedule.graph.checks:
             self._replay(CHECKS)
             self._raise_failed_check()
         try:
-            for piece, recording in zip(pieces, recordings, strict=True):
-                call = piece.host_call
+            for segment, recording in zip(segments, recordings, strict=True):
+                call = segment.host_call
                 recording.replay()
                 if call is not None:
                     self._call_host(call)
@@ -257,9 +291,9 @@ class GpuExecutable(Executable[Allocation]):
         return list(map(self._output, results.outputs))
 
     def _output(self, node: Node) -> Storage:
-        storage = Storage(node.shape, node.dtype, gpu=self._device)
+        storage = Storage(self.sizes.shape(node), node.dtype, gpu=self._device)
         if node.size:
-            self._gpu.copy(storage.on(self._gpu, read=False), Address(*self._bindings[node]), node.nbytes)
+            self._gpu.copy(storage.on(self._gpu, read=False), Address(*self._bindings[node]), storage.nbytes)
             storage.written_on(self._gpu)
         return storage
 
@@ -269,18 +303,18 @@ class GpuExecutable(Executable[Allocation]):
         found = self._check_results.on_host
         for check in self.schedule.graph.checks:
             if found[check.failed]:
-                raise check.make_error(int(found[check.culprit]))
+                raise self._error_of(check, int(found[check.culprit]))
 
     def time_launches(self) -> list[float]:
         times = {n: 0.0 for n, launch in enumerate(self.schedule.launches) if launch.stage in (CHECKS, FIRST_PHASE)}
         for stage in (CHECKS, FIRST_PHASE):
-            for piece in self._pieces[stage]:
-                for site, seconds in zip(piece.sites, self._recording(piece).timed(), strict=True):
+            for segment in self._segments_of(stage):
+                for site, seconds in zip(segment.sites, self._recording(segment).timed(), strict=True):
                     times[site.number] += seconds
-                if piece.host_call:  # The device's clock does not see this call, which is timed with its transfers.
+                if segment.host_call:  # The device's clock does not see this call, which is timed with its transfers.
                     start = time.perf_counter()
-                    self._call_host(piece.host_call)
-                    times[piece.host_call_number] = time.perf_counter() - start
+                    self._call_host(segment.host_call)
+                    times[segment.host_call_number] = time.perf_counter() - start
             if stage == CHECKS:
                 self._raise_failed_check()
         return list(times.values())

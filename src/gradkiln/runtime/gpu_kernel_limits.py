@@ -10,19 +10,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradkiln._errors import DeviceError, UsageError
+from gradkiln._errors import DeviceError
 from gradkiln.backends.gpu.backend import GpuBackend, GpuKernel
+from gradkiln.backends.gpu.index_types import widened
 from gradkiln.compiler.compilation import Chooser
 from gradkiln.compiler.pipeline import compile_graph
-from gradkiln.compiler.schedule import Jump, Launch, Schedule
+from gradkiln.compiler.schedule import Launch, Schedule
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelAlgorithm, KernelLibrary
 from gradkiln.kernels.gpu.device_limits import GpuLimits
 from gradkiln.loops.kernel import KernelIR
-
-# Loops are unrolled and each launch is recorded. The limit bounds the memory and time that recording takes.
-_MAX_LAUNCHES = 500_000
+from gradkiln.runtime.gpu_segments import require_few_launches
 
 
 def load_within_limits(
@@ -34,7 +33,7 @@ def load_within_limits(
     """
     limits = gpu.description.limits
     while True:
-        _require_few_launches(schedule.commands)
+        require_few_launches(schedule.commands)
         launches = schedule.kernel_launches
         kernels = gpu.load([launch.source for launch in launches])
         lower = gpu.lower_limits(limits, kernels, [launch.threads for launch in launches])
@@ -44,18 +43,15 @@ def load_within_limits(
         schedule = compile_graph(graph, backend, chooser and _RetargetedChooser(chooser, backend.library))
 
 
-def _require_few_launches(commands: Sequence[Launch | Jump]) -> None:
-    count, repeats = 0, [1]
-    for command in commands:
-        if isinstance(command, Launch):
-            count += repeats[-1]
-        else:
-            repeats = repeats[:-1] if command.ends else [*repeats, repeats[-1] * command.max_steps]
-    if count > _MAX_LAUNCHES:
-        raise UsageError(
-            f"a program on a GPU can launch at most {_MAX_LAUNCHES:,} kernels, but this one needs {count:,}.\n"
-            "Each step of a scan or a recurrent layer counts. Cut the sequence into chunks, or run it on the CPU."
+def load_widened(gpu: GpuBackend, launches: Sequence[Launch]) -> list[GpuKernel]:
+    """Return the kernels of these launches with 64-bit indices. They may need more registers than the others did."""
+    kernels = gpu.load([widened(launch.source) for launch in launches])
+    if any(launch.threads > kernel.max_threads for launch, kernel in zip(launches, kernels, strict=True)):
+        raise DeviceError(
+            f"the driver of {gpu.description.model} cannot launch a kernel of this program with the 64-bit indices "
+            "that these shapes need.\nUse a smaller batch, or compile for these shapes alone, with dynamic=False."
         )
+    return kernels
 
 
 class _LimitedBackend:

@@ -46,12 +46,15 @@ class Allocator:
         self._free_bytes = self._held_bytes = 0
         self._lock = threading.Lock()
 
-    def allocate(self, nbytes: int) -> Allocation:
+    def require_one_piece(self, nbytes: int) -> None:
         if nbytes > self._largest:
             raise OutOfMemoryError(
                 f"an array of {nbytes / 1e6:,.0f} MB is needed, but {self._model} allows only "
                 f"{self._largest / 1e6:,.0f} MB in one piece.\nA smaller batch needs smaller arrays."
             )
+
+    def allocate(self, nbytes: int) -> Allocation:
+        self.require_one_piece(nbytes)
         nbytes = min(-(-max(nbytes, 1) // _GRANULARITY) * _GRANULARITY, self._largest)
         with self._lock:
             self._trim(int(self._total * _MAX_FREE_SHARE))

@@ -89,6 +89,9 @@ class CommandBuffer(Protocol):
     def change(self, number: int, launch: GpuLaunch) -> None:
         """Replace the arguments of one launch. Replays that are already queued keep the old ones."""
 
+    def set_tasks(self, tasks: Mapping[int, int]) -> None:
+        """Replace the task counts of some launches, by their numbers. That is far quicker than `change`."""
+
     def replay(self) -> None:
         """Queue the launches."""
 
@@ -126,14 +129,16 @@ class GpuBackend(ABC):
         require_process(self._process, self.description)
 
     def render(self, kernel: KernelIR) -> str:
+        # Rendering comes first, since it decides whether the kernel takes a size table.
+        source = render(kernel, self.dialect, self._expressions, _debug.enabled("poison"))
         limits = self.description.limits
-        needs = (kernel.threads, kernel.local_bytes, len(kernel.arguments))
+        needs = (kernel.threads, kernel.local_bytes, len(kernel.arguments) + bool(kernel.numbers))
         if any(map(operator.gt, needs, (limits.max_threads, limits.local_bytes, limits.max_arguments))):
             raise DeviceError(
                 "a kernel needs {} threads, {} bytes of local memory and {} arrays, ".format(*needs)
                 + f"which is more than {self.description.model} has.\nUse another device."
             )
-        return render(kernel, self.dialect, self._expressions, _debug.enabled("poison"))
+        return source
 
     def load(self, sources: Sequence[str]) -> list[GpuKernel]:
         """Return a loaded kernel for each source, compiling only those that are not cached."""
@@ -168,6 +173,10 @@ class GpuBackend(ABC):
         """Return uninitialised memory, which is released when nothing refers to it."""
         self.require_own_process()
         return self._allocator.allocate(nbytes)
+
+    def require_one_piece(self, nbytes: int) -> None:
+        """Raise if an array of this size is larger than any buffer of the device."""
+        self._allocator.require_one_piece(nbytes)
 
     @abstractmethod
     def _compile(self, sources: Mapping[str, str]) -> Mapping[str, GpuKernel]:

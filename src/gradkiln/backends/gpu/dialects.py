@@ -3,6 +3,13 @@
 from dataclasses import dataclass
 
 ENTRY = "KERNEL_NAME"  # This placeholder is replaced by the kernel's name, which is a hash of its text.
+# `QUOTIENT(x, r)` is `x * r >> RECIPROCAL_BITS`. That equals `x // d` if `r` is `2 ** RECIPROCAL_BITS / d` rounded up,
+# and both `x` and `d` are below 2 ** 31, since the rounding then adds less than `1 / d`.
+RECIPROCAL_BITS = 62
+_QUOTIENT = (
+    "#define QUOTIENT(x, r) "
+    f"(((u64)(u32)(x) * (u32)((r) >> 32) + ((u64)(u32)(x) * (u32)(r) >> 32)) >> {RECIPROCAL_BITS - 32})"
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,7 @@ OPENCL = Dialect(
     prelude=f"""#pragma OPENCL FP_CONTRACT OFF
 {_types(_OPENCL_TYPES, {})}
 {OPENCL_FLOAT64}
+{_QUOTIENT}
 #define GLOBAL __global
 #define LOCAL __local
 #define SHARED __local
@@ -57,6 +65,7 @@ OPENCL = Dialect(
 # CUDA's conversions saturate, but most of them turn NaN into an integer with only the top bit set, not zero.
 CUDA = Dialect(
     prelude=f"""{_types(_CUDA_TYPES, _OPENCL_TYPES | {"i64": "longlong", "u64": "ulonglong"})}
+{_QUOTIENT}
 #define GLOBAL
 #define LOCAL
 #define SHARED __shared__

@@ -4,16 +4,20 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from gradkiln._dtypes import DType, boolean, int32, int64
+from gradkiln._dtypes import DType, boolean, float64, int64
 from gradkiln.backends.backend import in_memory
 from gradkiln.backends.gpu.c_expressions import CExpressions
-from gradkiln.backends.gpu.dialects import ENTRY, Dialect
+from gradkiln.backends.gpu.dialects import ENTRY, RECIPROCAL_BITS, Dialect
+from gradkiln.backends.gpu.index_types import NARROW_TYPEDEFS, IndexTypes
 from gradkiln.loops import kernel as ir
 from gradkiln.loops.builder import MAX_ACCESS_BYTES
 from gradkiln.loops.index import Atom, Index, ceil_div
 from gradkiln.loops.values import Value
+from gradkiln.sizes.dims import is_dynamic, known_divisor, upper_bound
+from gradkiln.sizes.size import constant_term
 
 _LANE_NAMES = "xyzw"
+_SIZES = "sizes"
 _WAIT_FOR_LOCAL, _WAIT_FOR_ALL = "WAIT_FOR_LOCAL;", "WAIT_FOR_ALL;"
 _SPACES = {"argument": "GLOBAL", "local": "LOCAL"}
 
@@ -21,20 +25,15 @@ Lane = tuple[Value, int]
 
 
 def render(kernel: ir.KernelIR, dialect: Dialect, expressions: CExpressions, poisoned: bool = False) -> str:
-    """Return one function, to follow the dialect's prelude. Each argument must be aligned to 16 bytes.
+    """Return one function, to follow the dialect's prelude. Each array must be aligned to 16 bytes.
 
     If `poisoned`, it first fills its local memory with NaN, so that a read of unwritten memory shows in the result.
     """
     return _CRenderer(kernel, dialect, expressions).function(poisoned)
 
 
-def _is_narrow(index: Index) -> bool:
-    """Return whether every partial sum fits in 32 bits, which a GPU computes several times faster than 64."""
-    return abs(index.constant) + sum(abs(n) * max(-x.low, x.high, 1) for x, n in index.terms.items()) < 2**31
-
-
-def _type_of(low: int, high: int) -> DType:
-    return int32 if max(-low, high) < 2**31 else int64
+def _plus(name: str, constant: int) -> str:
+    return f"({name} {'-' if constant < 0 else '+'} {abs(constant)})" if constant else name
 
 
 def _lane(value: Value, number: int) -> Lane:
@@ -52,7 +51,7 @@ def _operands(value: Value, number: int) -> list[Lane]:
 def _vector_lanes(buffer: ir.Buffer, offset: Index) -> int:
     """Return how many lanes one access can move. They must be contiguous, and aligned as a whole."""
     strided = offset.strided()
-    if strided is None or strided[1] != 1 or buffer.space == "table":
+    if strided is None or strided[1] != 1 or buffer.space not in _SPACES:
         return 1
     numbers = (offset.lanes, strided[0].constant, *strided[0].terms.values())
     widths = (n for n in (4, 2, 1) if n * buffer.dtype.itemsize <= MAX_ACCESS_BYTES)
@@ -66,6 +65,7 @@ class _CRenderer:
         self._lines: list[str] = []
         self._count, self._depth = 0, 1
         self._buffers = {buffer: f"a{number}" for number, buffer in enumerate(kernel.arguments)}
+        self._buffers[kernel.size_table], self._index_types = _SIZES, IndexTypes()
         # Tables of one type are joined into one array, since a device may allow only eight constant arrays.
         self._tables: dict[str, list[int]] = {}
         self._table_starts: dict[tuple[str, tuple[int, ...]], int] = {}
@@ -77,13 +77,16 @@ class _CRenderer:
 
     def function(self, poisoned: bool) -> str:
         self._statements(self._kernel.body)
+        for magnitude in self._index_types.magnitudes:
+            self._kernel.slot_of(magnitude)
         parameters, opening = [], ["const i32 task = TASK, thread = THREAD;"]
+        opening += [NARROW_TYPEDEFS] if self._kernel.numbers else []
         opening += [f"TABLE {kind} table_{kind}[] = {{{', '.join(map(str, x))}}};" for kind, x in self._tables.items()]
         # Compilers move accesses through a restrict pointer across barriers, as if no other thread wrote there.
         shared = self._written if any(line.endswith(_WAIT_FOR_ALL) for line in self._lines) else set()
         # They also delay the loads from any array that they can prove unchanged, which defeats prefetching.
         ordered = self._kernel.arguments if self._pins_loads else shared
-        for buffer in self._kernel.arguments:
+        for buffer in self._kernel.arguments + [self._kernel.size_table] * bool(self._kernel.numbers):
             name, element = self._buffers[buffer], self._type(in_memory(buffer.dtype))
             pointer = f"GLOBAL {'' if buffer in self._written else 'const '}{element}*"
             parameters.append(f"{pointer} {'' if buffer in ordered else 'restrict '}{name}")
@@ -112,38 +115,64 @@ class _CRenderer:
         return name
 
     def _pure(self, dtype: DType, expression: str) -> str:
-        key = (self._type(dtype), expression)
+        return self._named(self._type(dtype), expression)
+
+    def _named(self, kind: str, expression: str) -> str:
+        key = (kind, expression)
         if key not in self._known:
             self._known[key] = self._effect(*key)
         return self._known[key]
 
+    def _table_entry(self, number: float) -> str:
+        return f"{_SIZES}[{self._kernel.slot_of(number)}]"
+
+    def _number(self, number: int) -> str:
+        """Name an integer. A run-time size leaves its constant parts in the code, where the compiler can use them."""
+        if not is_dynamic(number):
+            return str(number)
+        constant = constant_term(number)
+        rest = number - constant
+        kind = self._index_types.holding(number, -number, rest, -rest)
+        scale = known_divisor(rest) * (1 if upper_bound(rest) > 0 else -1)
+        name = self._named(kind, self._table_entry(rest // scale))
+        name = name if scale == 1 else self._named(kind, f"{name} * {scale}")
+        return _plus(name, constant)
+
     def _index(self, index: Index, lane: int = 0) -> str:
         """Return a name, a number, or their sum, which lets neighbouring accesses share an address register."""
-        constant, terms, narrow = index.constant, [], _is_narrow(index)
-        for atom, scale in index.terms.items():
-            if atom.kind == "lane":
-                constant += scale * lane
-            else:
-                name = ("" if narrow else "(i64)") + self._atom(atom, lane if atom.lanes > 1 else 0)
-                terms.append(name if scale == 1 else f"{name} * {scale}")
+        constant = index.constant + sum(scale * lane for atom, scale in index.terms.items() if atom.kind == "lane")
+        scales = {atom: scale for atom, scale in index.terms.items() if atom.kind != "lane"}
+        kind = self._index_types.of_sum(Index(constant, scales) if is_dynamic(constant) else index)
+        cast, terms = "" if kind == "i32" else f"({kind})", []
+        for atom, scale in scales.items():
+            name = cast + self._atom(atom, lane if atom.lanes > 1 else 0)
+            terms.append(name if scale == 1 else f"{name} * {self._number(scale)}")
+        if is_dynamic(constant):
+            terms.append(cast + self._number(constant - constant_term(constant)))
+            constant = constant_term(constant)
         if not terms:
             return f"({constant})" if constant < 0 else str(constant)
         total = " + ".join(terms)
-        name = total if re.fullmatch(r"\w+", total) else self._pure(int32 if narrow else int64, total)
-        return f"({name} {'-' if constant < 0 else '+'} {abs(constant)})" if constant else name
+        return _plus(total if re.fullmatch(r"\w+", total) else self._named(kind, total), constant)
 
     def _atom(self, atom: Atom, lane: int) -> str:
         if atom.kind == "variable":
             return self._known[atom]
-        dtype = _type_of(atom.low, atom.high)
+        kind = self._index_types.holding(-atom.low, atom.high)
         if atom.kind == "value":
-            return self._pure(dtype, f"({self._type(dtype)}){self._value(atom.operand, lane)}")
-        operand = self._index(atom.operand, lane)
+            return self._named(kind, f"({kind}){self._value(atom.operand, lane)}")
+        operand, bound = self._index(atom.operand, lane), self._number(atom.bound)
         if atom.kind in ("min", "max"):
-            sign = "<" if atom.kind == "min" else ">"
-            return self._pure(dtype, f"{operand} {sign} {atom.bound} ? {operand} : {atom.bound}")
-        unsigned = "u32" if max(atom.operand.high, atom.bound) < 2**31 else "u64"
-        return self._pure(dtype, f"({unsigned}){operand} {'/' if atom.kind == 'div' else '%'} {atom.bound}")
+            return self._named(kind, f"{operand} {'<' if atom.kind == 'min' else '>'} {bound} ? {operand} : {bound}")
+        signed = self._index_types.holding(atom.operand.high, atom.bound)
+        if signed == "i64" or not is_dynamic(atom.bound):
+            return self._named(kind, f"(u{signed[1:]}){operand} {'/' if atom.kind == 'div' else '%'} {bound}")
+        # A GPU has no integer divider, so the host supplies the divisor's reciprocal, rounded up. The entry is negated,
+        # so that it is not taken for a large index.
+        reciprocal = self._named("u64", f"-{self._table_entry(-(2**RECIPROCAL_BITS) // atom.bound)}")
+        choice = f"sizeof({signed}) == 4 ? QUOTIENT({operand}, {reciprocal}) : (u64){operand} / {bound}"
+        quotient = self._named(signed, choice)
+        return quotient if atom.kind == "div" else self._named(kind, f"{operand} - {quotient} * {bound}")
 
     def _value(self, value: Value, lane: int = 0) -> str:
         pending = [_lane(value, lane)]
@@ -161,6 +190,9 @@ class _CRenderer:
             return self._expressions.literal(value.detail, value.dtype)
         if value.op == "index":
             return self._pure(int64, self._index(value.detail, lane))
+        if value.op == "formula":
+            bits = self._table_entry(value.detail)
+            return self._pure(float64, self._expressions.operation("bitcast", [bits], int64, float64))
         operands = [self._known[operand] for operand in _operands(value, lane)]
         if value.op in ("shuffle", "build_vector", "splat"):
             return operands[0]
@@ -201,9 +233,12 @@ class _CRenderer:
 
     def _store(self, store: ir.Store) -> None:
         self._written.add(store.buffer)
-        for lanes, kind, place in self._places(store.buffer, store.offset, _vector_lanes(store.buffer, store.offset)):
+        width = 1 if store.mask is not None else _vector_lanes(store.buffer, store.offset)
+        for lanes, kind, place in self._places(store.buffer, store.offset, width):
             parts = [self._value(store.value, lane) for lane in lanes]
-            if len(parts) == 1:
+            if store.mask is not None:
+                self._line(f"if ({self._value(store.mask, lanes[0])}) {place} = {parts[0]};")
+            elif len(parts) == 1:
                 self._line(f"{place} = {parts[0]};")
             else:
                 filled = " ".join(f"t.{name} = {part};" for name, part in zip(_LANE_NAMES, parts, strict=False))
@@ -260,7 +295,7 @@ class _CRenderer:
 
     def _loop(self, loop: ir.For) -> None:
         start, stop, counter = self._index(loop.start), self._index(loop.stop), self._name("n")
-        kind = self._type(_type_of(loop.start.low, max(loop.start.high, loop.stop.high)))
+        kind = self._index_types.holding(-loop.start.low, loop.start.high, loop.stop.high)
         if loop.unroll:
             self._line(f"#pragma unroll {loop.unroll}")
         with self._block(f"for ({kind} {counter} = {start}; {counter} < {stop}; ++{counter})"):

@@ -165,6 +165,11 @@ class _OpenClCommandBuffer:
                 kernel.set_arg(2 * place, address.allocation.handle)
                 kernel.set_arg(2 * place + 1, struct.pack("<Q", address.offset))
 
+    def set_tasks(self, tasks: Mapping[int, int]) -> None:
+        for number, count in tasks.items():
+            kernel, _, group = self._launches[number]
+            self._launches[number] = kernel, (count * group[0],), group
+
     def replay(self) -> None:
         queue, event = self._backend.queue, None
         with self._backend.checked():

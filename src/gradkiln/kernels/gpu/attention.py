@@ -34,7 +34,7 @@ from gradkiln.ops.views import permute, reshape
 
 def attention_algorithms(limits: GpuLimits) -> list[KernelAlgorithm]:
     def tiling(node: Node) -> AttentionTiling | None:
-        return choose_tiling(AttentionSizes.of(_pass_of(node), node), limits)
+        return choose_tiling(AttentionSizes.of(_pass_of(node), node).at_typical_sizes(), limits)
 
     def streamed(node: Node, frozen: Container[Node]) -> Node:
         chosen = tiling(node)
@@ -81,7 +81,7 @@ class GpuFlashAttention(KernelOp):
             times = ceil_div(sizes.held, self.tiling.held) * len(sizes.compared)
         else:
             times = 1 if self.tiling.resident else ceil_div(sizes.streamed, self.tiling.block)
-        return times * node.inputs[operand].size / node.size
+        return self.passes_over(node, operand, times)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         group = _AttentionGroup(k, node, body, self)
@@ -105,7 +105,7 @@ class _AttentionGroup:
         self.tile = AttentionTile(k, kernel_op.tiling, self.sizes, node.dtype, held_rows)
         # `held` is this thread's positions. Those past the end repeat earlier ones, and are never stored.
         own, length = self.first + self.tile.row, self.sizes.held
-        if length % MAX_LANES:
+        if vector_width(length) == 1:
             self.held = (own + lane(MAX_LANES)).at_most(length - 1)
         else:
             self.held = (own // MAX_LANES).at_most(length // MAX_LANES - 1) * MAX_LANES

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.gpu.device_limits import MAX_LANES, WARP, GpuLimits, next_power_of_two, previous_power_of_two
 from gradkiln.loops.index import ceil_div
 from gradkiln.ops.attention import AttentionForward, AttentionKeyValueGradient, AttentionPass
+from gradkiln.sizes.dims import typical
 
 # A thread may use this many bytes of registers for accumulators, for a block's scores, and for prefetched data.
 # Operands and addresses take about as many again, and a thread has at most 255 registers.
@@ -42,11 +43,15 @@ class AttentionSizes:
     @staticmethod
     def of(operation: AttentionPass, node: Node) -> AttentionSizes:
         q, _, v, bias = node.inputs[:4]
-        (batch, heads, queries, keys), widths = bias.shape, (q.shape[3], v.shape[3])
+        # A head's features are held in registers, so a run-time width becomes a constant here.
+        (batch, heads, queries, keys), widths = bias.shape, (int(q.shape[3]), int(v.shape[3]))
         if isinstance(operation, AttentionKeyValueGradient):
             return AttentionSizes(batch * heads, keys, queries, widths, widths, node.dtype.itemsize)
         compared, summed = (widths[:1], widths[1:]) if isinstance(operation, AttentionForward) else (widths, widths[:1])
         return AttentionSizes(batch * heads, queries, keys, compared, summed, node.dtype.itemsize)
+
+    def at_typical_sizes(self) -> AttentionSizes:
+        return replace(self, heads=typical(self.heads), held=typical(self.held), streamed=typical(self.streamed))
 
 
 @dataclass(frozen=True)

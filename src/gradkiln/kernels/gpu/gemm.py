@@ -30,6 +30,7 @@ from gradkiln.kernels.window_axes import Axes, Axis, taps_by_phase
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, unravel
 from gradkiln.loops.values import Value, all_of, index_value, literal, minimum, select, splat, within
+from gradkiln.sizes.dims import is_dynamic, is_one, known_divisor, typical
 
 # This maps a row of the GEMM to its position in the result, without the column, and to whether that position exists.
 LocateRow = Callable[[Index], tuple[Position, Value]]
@@ -40,7 +41,7 @@ class TiledGemm(KernelOp):
     tiling: GemmTiling
 
     def k_blocks(self, split: Index, K: Index) -> tuple[Index, Index]:
-        """Return the first K block of a split, and the one after its last."""
+        """Return the first K block of a split, and the one after its last. A short K leaves the last splits empty."""
         count = (K + (self.tiling.bk - 1)) // self.tiling.bk
         each = ceil_div(count.high, self.tiling.splits)
         if not count.terms:
@@ -94,6 +95,11 @@ def _windowed(
     return body.k.padded(partial(body.value, source), (*group, *position, channel), source.shape, 0)
 
 
+def _taps_per_element(axes: Axes) -> float:
+    """Return how many times the windows cover an element of their source, on average."""
+    return math.prod(axis.kernel * typical(axis.points) / typical(axis.source) for axis in axes)
+
+
 def _shifts(k: Builder, axes: Sequence[Axis], tap: Position) -> Position:
     return tuple(k.look_up([shift for _, shift in axis.phases[0]], t) for axis, t in zip(axes, tap, strict=True))
 
@@ -117,14 +123,22 @@ class GpuGemm(TiledGemm, RaggedGemm):
 
     def partial_count(self, node: Node, reduced: tuple[int, ...]) -> int | None:
         axes = range(len(node.shape) - 1)[-len(self.axes) :]
-        matches = set(reduced) == {axis for axis in axes if node.shape[axis] > 1}
+        matches = set(reduced) == {axis for axis in axes if not is_one(node.shape[axis])}
         side_by_side = self.tiling.bn // self.lanes(node.shape[-1]) <= self.tiling.threads
         return self._m_blocks * math.prod(self._phase_counts) if matches and side_by_side else None
 
     def reads(self, node: Node, operand: int) -> float:
-        taps = math.prod(axis.kernel * axis.points / axis.source for axis in self.axes)
-        times = self._m_blocks if operand else taps * ceil_div(node.shape[-1], self.tiling.bn)
-        return times * node.inputs[operand].size / node.size
+        n_blocks = ceil_div(typical(node.shape[-1]), self.tiling.bn)
+        return self.passes_over(node, operand, self._m_blocks if operand else _taps_per_element(self.axes) * n_blocks)
+
+    @staticmethod
+    def _terms(k: Builder, taps: Sequence[int], channels: int, phase: Index) -> Index:
+        """Return the K of a phase. A run-time factor stays out of the table, whose bounds are constants."""
+        return (
+            k.look_up(taps, phase) * channels
+            if is_dynamic(channels)
+            else k.look_up([n * channels for n in taps], phase)
+        )
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         source, weights = node.inputs[:2]
@@ -132,7 +146,7 @@ class GpuGemm(TiledGemm, RaggedGemm):
         outer, channels, N = node.shape[: -len(axes) - 1], source.shape[-1], node.shape[-1]
         grid = k.parallel(*outer, self._m_blocks, len(phases), ceil_div(N, self.tiling.bn))
         split, group, (m_block, phase, n_block) = grid[0], grid[1:-3], grid[-3:]
-        K = k.look_up([len(taps) * channels for taps in phases], phase)
+        K = self._terms(k, [len(taps) for taps in phases], channels, phase)
         if self.counts == "rows":
             k.proceed_if(index_value(m_block * self.tiling.bm) < body.value(node.inputs[2], ()))
         wanted = body.value(node.inputs[2], ()).as_index(0, channels) if self.counts == "terms" else K
@@ -173,10 +187,9 @@ class GpuWeightGradient(TiledGemm):
     axes: Axes
 
     def reads(self, node: Node, operand: int) -> float:
-        taps = math.prod(axis.kernel * axis.points / axis.source for axis in self.axes)
-        rows = ceil_div(math.prod(node.shape[2:-1]), self.tiling.bm)
-        times = rows if operand else taps * ceil_div(node.shape[-1], self.tiling.bn)
-        return times * node.inputs[operand].size / node.size
+        m_blocks = ceil_div(math.prod(node.shape[2:-1]), self.tiling.bm)
+        n_blocks = ceil_div(typical(node.shape[-1]), self.tiling.bn)
+        return self.passes_over(node, operand, m_blocks if operand else _taps_per_element(self.axes) * n_blocks)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         (source, upstream), tiling = node.inputs, self.tiling
@@ -214,7 +227,7 @@ class GpuGateGemm(TiledGemm):
     def reads(self, node: Node, operand: int) -> float:
         lengths = (self.tiling.bm, self.tiling.bn)
         axis = int(operand < self.parts)
-        return ceil_div(node.shape[axis], lengths[axis]) * node.inputs[operand].size / node.size
+        return self.passes_over(node, operand, ceil_div(node.shape[axis], lengths[axis]))
 
     def lanes(self, N: int) -> int:
         """Give each element its own thread if there are enough, since a step has few elements and a long epilogue."""
@@ -226,7 +239,7 @@ class GpuGateGemm(TiledGemm):
         wanted, K = body.rows_to_compute(0), Index(weights[0].shape[0])
         if wanted.terms:
             k.proceed_if(index_value(m_block * self.tiling.bm) < index_value(wanted))
-        lanes = vector_width(math.gcd(*(part.shape[1] for part in parts)))
+        lanes = vector_width(known_divisor(*(part.shape[1] for part in parts)))
 
         def read_a(line: Index, k_index: Index) -> Value:
             row, vector = body.row(0, line), k_index // lanes
@@ -243,7 +256,7 @@ class GpuGateGemm(TiledGemm):
             return body.value(x, (k_index, column))
 
         def place(line: Index) -> tuple[Position, Value]:
-            exists = index_value(line) < index_value(wanted) if line.high >= wanted.low else literal(True, boolean)
+            exists = literal(True, boolean) if line.is_below(wanted.low) else index_value(line) < index_value(wanted)
             return (body.row(0, line.at_most(rows - 1)),), exists
 
         tile, blocks = GemmTile(k, self.tiling, node.dtype, len(weights)), (m_block, n_block)

@@ -11,7 +11,7 @@ from gradkiln.kernels.deformable_sampling import sampled_gemm
 from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.kernels.gpu import gemm_lowering, loop_nest, sort_scan_scatter
 from gradkiln.kernels.gpu.attention import attention_algorithms
-from gradkiln.kernels.gpu.device_limits import GpuLimits
+from gradkiln.kernels.gpu.device_limits import GpuLimits, generous
 from gradkiln.kernels.implicit_gemm import GemmLowerings, direct_convolution, tiled_matmul
 from gradkiln.loops.builder import MAX_ACCESS_BYTES, Builder
 from gradkiln.ops.attention import AttentionPass
@@ -27,7 +27,7 @@ _BY_BATCH = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
 _BY_BOTH = _BY_BATCH | Attribute.USABLE_DEPEND_ON_SHAPE
 # A batched matmul whose M * N and K are both this small has too little work to pay for a tile's barriers.
 _MAX_NAIVE_MN, _MAX_NAIVE_K = 64, 64
-# A kernel takes up to this many arguments besides its arrays: loop steps, loop lengths and `RunningRows`.
+# A kernel takes up to this many arguments besides its arrays: loop steps and lengths, `RunningRows` and its size table.
 _RESERVED_ARGUMENTS = 12
 
 
@@ -58,7 +58,8 @@ class GpuKernelLibrary:
             return ()
         if type(node.op) is Matmul:
             a, b = node.inputs
-            is_tiny = len(b.shape) > 2 and a.shape[-2] * b.shape[-1] <= _MAX_NAIVE_MN and a.shape[-1] <= _MAX_NAIVE_K
+            is_narrow = len(b.shape) > 2 and generous(a.shape[-2] * b.shape[-1]) <= _MAX_NAIVE_MN
+            is_tiny = is_narrow and generous(a.shape[-1]) <= _MAX_NAIVE_K
             return [NAIVE_MATMUL, self._tiled] if is_tiny else [self._tiled, NAIVE_MATMUL]
         if isinstance(node.op, Matmul):
             return [self._tiled]

@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.domain import constant_reader, identity_of, merged_axes, operator_of, plan_sweeps, position_in
 from gradkiln.kernels.fusion import FusedBody, Fusion
-from gradkiln.kernels.gpu.device_limits import LOAD_UNROLL, WARP, GpuLimits, next_power_of_two, vector_width
+from gradkiln.kernels.gpu.device_limits import LOAD_UNROLL, WARP, GpuLimits, generous, next_power_of_two, vector_width
 from gradkiln.kernels.gpu.thread_team import ThreadTeam
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, unravel
+from gradkiln.loops.kernel import Register
 from gradkiln.loops.values import Value, fold_lanes, index_value, literal, splat, within
+from gradkiln.sizes.dims import is_dynamic, is_one, larger, smaller, typical, upper_bound
 
 # A thread reduces enough elements to be worth starting, and few enough for a float32 sum to stay accurate.
 _MIN_STEPS, _MAX_STEPS = 4, 512
 _LAUNCH_STEPS = 32  # A second kernel is estimated to cost as much as this many steps of a thread.
 _MAX_PARTIALS = 1024  # One work group folds the partial results, so they must be few.
 
+Totals = dict[Node, Register]
+
 
 def keeps_rows_whole(fusion: Fusion, reduced: tuple[int, ...], limits: GpuLimits) -> bool:
     """Return whether one work group should finish each row: if rows are short, or there are enough for every unit."""
     innermost = next(axis for axis in reversed(fusion.order) if fusion.shape[axis] != 1)
     length = math.prod(fusion.shape[axis] for axis in reduced)
-    side_by_side = 1 if innermost in reduced else min(fusion.shape[innermost], WARP)
-    steps, groups = length * side_by_side / limits.threads, math.prod(fusion.shape) // length // side_by_side
-    return steps <= (_MAX_STEPS if groups >= limits.units else _LAUNCH_STEPS)
+    rows = math.prod(size for axis, size in enumerate(fusion.shape) if axis not in reduced)
+    side_by_side = 1 if innermost in reduced else min(typical(fusion.shape[innermost]), WARP)
+    if typical(rows) // side_by_side >= limits.units:
+        return typical(length) * side_by_side / limits.threads <= _MAX_STEPS
+    # If the rows are always few, only partial results can spread a run-time length over the device.
+    longest = typical(length) if is_dynamic(rows) else upper_bound(length)
+    return longest * side_by_side <= _LAUNCH_STEPS * limits.threads
 
 
 @dataclass
@@ -43,26 +51,32 @@ class GpuLoopNest:
     # This many threads cooperate on one kept item, in each of `splits` work groups.
     team_size: int = 1
     splits: int = 1
+    # A whole row of run-time length is reduced in this many rounds, so that no chain of additions grows long.
+    rounds: int = 1
 
     @staticmethod
     def plan(fusion: Fusion, limits: GpuLimits) -> GpuLoopNest:
         runs, size = merged_axes(fusion), math.prod(fusion.shape)
         reduced = [run for run in runs if run and run[0] in fusion.reduced]
         width = math.prod(fusion.shape[axis] for axis in runs[-1])
-        lanes = vector_width(width) if size >= limits.saturating_threads else 1
+        lanes = vector_width(width) if typical(size) >= limits.saturating_threads else 1
         nest = GpuLoopNest(fusion, [run for run in runs if run not in reduced], reduced, runs[-1] in reduced, lanes)
 
         # A kernel with no reductions of its own divides the partial results that it folds among its threads.
-        terms = nest.reduced if reduced else max((x.inputs[0].shape[0] for x in fusion.folds.values()), default=1)
-        side_by_side = 1 if nest.reduces_innermost else min(next_power_of_two(nest.kept), WARP // lanes, limits.threads)
-        steps = _MIN_STEPS if nest.kept * terms >= limits.saturating_threads * _MIN_STEPS or not reduced else 1
+        partials = max((typical(x.inputs[0].shape[0]) for x in fusion.folds.values()), default=1)
+        kept, terms = typical(nest.kept), typical(nest.reduced) if reduced else partials
+        side_by_side = 1 if nest.reduces_innermost else min(next_power_of_two(kept), WARP // lanes, limits.threads)
+        steps = _MIN_STEPS if kept * terms >= limits.saturating_threads * _MIN_STEPS or not reduced else 1
         nest.team_size = min(next_power_of_two(ceil_div(terms, steps)), limits.threads // side_by_side)
-        nest.threads = min(limits.threads, nest.team_size * next_power_of_two(nest.kept))
+        # Work groups that are too small for a large batch would cost more than idle threads do in a small one.
+        nest.threads = min(limits.threads, nest.team_size * next_power_of_two(generous(nest.kept)))
         if reduced and not fusion.whole_rows:
-            wanted = min(ceil_div(limits.saturating_threads, nest.groups * nest.threads), _MAX_PARTIALS)
+            wanted = smaller(ceil_div(limits.saturating_threads, nest.groups * nest.threads), _MAX_PARTIALS)
             # A split costs a partial result, so it must leave each thread twice the usual minimum.
-            low, high = (ceil_div(terms, nest.team_size * steps) for steps in (_MAX_STEPS, 2 * _MIN_STEPS))
-            nest.splits = max(min(wanted, high), low)
+            low, high = (ceil_div(nest.reduced, nest.team_size * steps) for steps in (_MAX_STEPS, 2 * _MIN_STEPS))
+            nest.splits = larger(smaller(wanted, high), low)
+        elif is_dynamic(nest.reduced):
+            nest.rounds = ceil_div(nest.reduced, nest.team_size * _MAX_STEPS)
         return nest
 
     def _sizes(self, runs: list[list[int]], innermost: bool) -> list[int]:
@@ -113,9 +127,31 @@ def _thread_share(k: Builder, team: ThreadTeam, count: int, split: Index = ZERO,
     stride, first = team.size * splits, split * team.size + team.member
     for step in k.serial(0, count // stride, unroll=LOAD_UNROLL):
         yield step * stride + first
-    if count % stride:
+    if is_dynamic(count % stride):
+        last = first + count // stride * stride
+        with k.when(within(last, count)):
+            yield last.at_most(count - 1)
+    elif count % stride:
         with k.when(index_value(first) < count % stride):
             yield first.at_most(count % stride - 1) + count // stride * stride
+
+
+def _terms_in_rounds(
+    k: Builder, nest: GpuLoopNest, team: ThreadTeam, split: Index, totals: Totals
+) -> Iterator[tuple[Index, Totals]]:
+    """Loop over this thread's reduced items. Yield each with the registers to add it to, which end up in `totals`."""
+    if is_one(nest.rounds):
+        yield from ((term, totals) for term in _thread_share(k, team, nest.reduced, split, nest.splits))
+        return
+    for round_ in k.serial(0, nest.rounds, unroll=1):
+        subtotals = _identities(k, totals, nest.lanes)
+        yield from ((term, subtotals) for term in _thread_share(k, team, nest.reduced, round_, nest.rounds))
+        for reduction, total in totals.items():
+            k.assign(total, operator_of(reduction).combine(k.read(total), k.read(subtotals[reduction])))
+
+
+def _identities(k: Builder, reductions: Iterable[Node], lanes: int) -> Totals:
+    return {r: k.register(literal(identity_of(r), r.dtype, lanes)) for r in reductions}
 
 
 def _fold_partials(k: Builder, body: FusedBody, team: ThreadTeam, at: Position, lanes: int) -> None:
@@ -137,13 +173,13 @@ def _reduce(
 
     for done in range(sweeps):
         due = [r for r in reductions if ready[r] == done + 1]
-        totals = {r: k.register(literal(identity_of(r), r.dtype, nest.lanes)) for r in due}
+        totals = _identities(k, due, nest.lanes)
         with k.when(exists):
-            for term in _thread_share(k, team, nest.reduced, split, nest.splits):
+            for term, running in _terms_in_rounds(k, nest, team, split, totals):
                 at = nest.position(item, term)
                 # An earlier sweep must not overwrite what a later one reads.
                 values = {member: body.member(member, at) for member in full if done == sweeps - 1}
-                for reduction, total in totals.items():
+                for reduction, total in running.items():
                     value = splat(body.term(reduction, at), nest.lanes)
                     k.assign(total, operator_of(reduction).combine(k.read(total), value))
                 body.store_members(values, at)

@@ -8,7 +8,7 @@ from gradkiln._dtypes import float64, int64
 from gradkiln.graph.node import AlongAxis, Node, Order, Reader
 from gradkiln.kernels.algorithms import KernelOp
 from gradkiln.kernels.fusion import FusedBody
-from gradkiln.kernels.gpu.device_limits import LOAD_UNROLL, GpuLimits, next_power_of_two
+from gradkiln.kernels.gpu.device_limits import LOAD_UNROLL, GpuLimits, generous, next_power_of_two
 from gradkiln.kernels.gpu.thread_team import ThreadTeam
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lanes_of, unravel
@@ -18,9 +18,12 @@ from gradkiln.ops.indexing import Gather, Scatter
 from gradkiln.ops.ordering import Argsort, Cumsum, sorts_before
 from gradkiln.ops.reduction import Kind, Reduction
 from gradkiln.ops.views import Expand, copy, expand, take_range
+from gradkiln.sizes.dims import bit_length, is_dynamic, is_one, smaller, typical, upper_bound
+from gradkiln.sizes.ranges import whole
 
 _FIRST_RUN = 128  # The first launch ranks runs of this length by comparing all pairs, at quadratic cost.
 _MERGE_WAYS = 16  # A later launch merges this many runs. More would save launches, but each costs a binary search.
+_MIN_PLANNED = _FIRST_RUN * _MERGE_WAYS**2  # A sort of run-time length gets the launches for at least this length.
 _MIN_SUMMED = 8  # A thread of a prefix sum needs this many elements to be worth its barrier.
 
 
@@ -30,8 +33,10 @@ def _along(at: Position, axis: int, index: Index) -> Position:
 
 def _count_while(k: Builder, holds: Callable[[Index], Value], limit: int) -> Value:
     """Count the numbers below `limit` for which `holds` is true, by binary search. Those numbers must come first."""
-    count, step = k.register(literal(0, int64)), k.register(literal(1 << (limit.bit_length() - 1), int64))
-    for _ in k.serial(0, limit.bit_length()):
+    bits = bit_length(limit)
+    first_step = literal(1, int64) << bits - 1 if is_dynamic(bits) else literal(1 << bits - 1, int64)
+    count, step = k.register(literal(0, int64)), k.register(first_step)
+    for _ in k.serial(0, bits):
         more = k.read(count) + k.read(step)
         fits = more <= limit
         last = select(fits, more - 1, 0).as_index(0, limit - 1)
@@ -56,7 +61,7 @@ class RankMerge(KernelOp):
     takes_epilogue = False
 
     def reads(self, node: Node, operand: int) -> float:
-        return 1 if operand else self.ways * self.span.bit_length()
+        return 1 if operand else typical(self.ways) * self.span.bit_length()
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         (keys, *origins), size, span = body.readers(node), node.shape[self.axis], self.span
@@ -84,21 +89,23 @@ class RankMerge(KernelOp):
 
 
 def _sorted(limits: GpuLimits, keys: Node, axis: int, descending: bool) -> tuple[Node, Node]:
-    """Return the sorted keys and their original indices."""
+    """Return the sorted keys and their original indices. The last launch merges all the runs that are left."""
     span, size, current = 1, keys.shape[axis], keys
     merge = partial(RankMerge, label="sort", layout=keys.order, axis=axis, descending=descending)
     origins: list[Node] = []
-    while span < size or not origins:
-        ways = min(_FIRST_RUN if span == 1 else _MERGE_WAYS, ceil_div(size, span))
+    planned = min(max(generous(size), _MIN_PLANNED), upper_bound(size))
+    while span < planned or not origins:
+        most, runs = _FIRST_RUN if span == 1 else _MERGE_WAYS, ceil_div(size, span)
+        ways = smaller(most, runs) if span * most < planned else runs
         origins = [Node(merge(span=span, ways=ways, threads=limits.threads), [current, *origins], keys.shape, int64)]
-        span, current = span * ways, copy(Node(Gather(axis), [keys, origins[0]], keys.shape, keys.dtype), keys.order)
+        span, current = span * most, copy(Node(Gather(axis), [keys, origins[0]], keys.shape, keys.dtype), keys.order)
     return current, origins[0]
 
 
 def argsort(limits: GpuLimits, node: Node, frozen: Container[Node]) -> Node:
     op = node.op
     assert isinstance(op, Argsort)
-    return take_range(_sorted(limits, node.inputs[0], op.axis, op.descending)[1], op.axis, range(node.shape[op.axis]))
+    return take_range(_sorted(limits, node.inputs[0], op.axis, op.descending)[1], op.axis, whole(node.shape[op.axis]))
 
 
 @dataclass(frozen=True)
@@ -118,12 +125,12 @@ class SortedScatter(AlongAxis):
         return self.layout
 
     def reads(self, node: Node, operand: int) -> float:
-        return node.inputs[operand].size / node.size
+        return node.inputs[operand].typical_size / node.typical_size
 
     def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
         (values, indices, origins), size = operands, node.inputs[0].shape[self.axis]
         shape = node.inputs[1].shape
-        line = tuple(i if shape[axis] > 1 or axis == self.axis else ZERO for axis, i in enumerate(at))
+        line = tuple(i if not is_one(shape[axis]) or axis == self.axis else ZERO for axis, i in enumerate(at))
         if lanes_of(line) > 1:  # Each lane has a run of its own.
             lanes = (tuple(_lane_of(i, n) for i in at) for n in range(lanes_of(at)))
             return build_vector([self.body(k, node, position, operands) for position in lanes])
@@ -172,7 +179,9 @@ class GpuPrefixSum(KernelOp):
         is_contiguous = node.innermost == self.axis
         team = ThreadTeam.of(k.threads(self.threads), self.threads, self.team_size, adjacent=is_contiguous)
         number = k.parallel(ceil_div(lines, team.count))[0] * team.count + team.number
-        known = dict(zip(others, unravel(number, [node.shape[axis] for axis in others]), strict=True))
+        # Teams past the end must still reach the barrier. With constant sizes, `unravel` wraps them around.
+        own_line = number.at_most(lines - 1) if is_dynamic(lines) else number
+        known = dict(zip(others, unravel(own_line, [node.shape[axis] for axis in others]), strict=True))
         line = tuple(known.get(axis, ZERO) for axis in range(len(node.shape)))
         wide = float64 if node.dtype.kind == "f" else node.dtype
         length = ceil_div(size, team.size)
@@ -198,8 +207,8 @@ def prefix_sum(limits: GpuLimits, node: Node, frozen: Container[Node]) -> Node:
     assert isinstance(op, Cumsum)
     size = node.shape[op.axis]
     lines = node.size // size
-    useful = min(size // _MIN_SUMMED, ceil_div(limits.saturating_threads, lines))
+    useful = min(generous(size) // _MIN_SUMMED, ceil_div(limits.saturating_threads, typical(lines)))
     members = min(next_power_of_two(useful), limits.threads)
-    threads = min(limits.threads, members * next_power_of_two(lines))
+    threads = min(limits.threads, members * next_power_of_two(generous(lines)))
     kernel_op = GpuPrefixSum(label=op.name, layout=node.order, axis=op.axis, team_size=members, threads=threads)
     return Node(kernel_op, node.inputs, node.shape, node.dtype)
