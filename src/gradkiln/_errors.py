@@ -74,6 +74,10 @@ class UsageError(Error, RuntimeError):
     """The call cannot work here or now, such as branching on a traced tensor."""
 
 
+class SplitError(UsageError):
+    """The shards of a batch would not give the results of the whole batch."""
+
+
 class SharingError(Error, BufferError):
     """Memory cannot be shared with another library without a copy."""
 

@@ -57,9 +57,9 @@ class ShardCache(TraceCache):
         super().__init__(*arguments)
         self._number, self._reducer, self._objective = number, reducer, objective
 
-    def _to_trace(self, key: Any) -> tuple[Callable[..., Any], Callable[[Trace, Any], Extension]]:
+    def _to_trace(self, request: Any, shapes: Any) -> tuple[Callable[..., Any], Callable[[Trace, Any], Extension]]:
         extensions: list[Extension] = []  # `_trace_shard` appends the extension, which `extend` then returns.
-        return partial(self._trace_shard, key, extensions), lambda trace, result: extensions.pop()
+        return partial(self._trace_shard, request.signature[2], extensions), lambda trace, result: extensions.pop()
 
     def _trace_shard(self, key: Any, extensions: list[Extension], /, *args: Any, **kwargs: Any) -> Any:
         spec, batch_axes, merged, _ = key

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 from gradkiln import _debug, _limits
 from gradkiln._dtypes import Array, Shape, float64
-from gradkiln._errors import user_frame
+from gradkiln._errors import SplitError, user_frame
 from gradkiln._lru import LruCache
-from gradkiln.graph.graph import input_node
+from gradkiln.graph.graph import Graph, input_node
+from gradkiln.graph.node import Node
 from gradkiln.jit import pytree, signatures
 from gradkiln.jit.aliasing import AliasChecker
 from gradkiln.jit.function import DRY_RUNS, ProgramCall, Specialization
@@ -60,7 +61,7 @@ class CompileOptions:
     counter: CompilationCounter = field(default_factory=CompilationCounter)
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     """A call that needs a program. `data` is None for each static leaf, and `shapes` are those of its arrays."""
 
     signature: Signature
@@ -122,7 +123,7 @@ class TraceCache:
                 pattern, is_new = history.pattern_for(kind, shapes)
                 if pattern and pattern.typical:
                     signature = signatures.without_shapes(signature, data, pattern[:2])
-                request = _Request(signature, leaves, data, shapes, pattern, method in DRY_RUNS)
+                request = Request(signature, leaves, data, shapes, pattern, method in DRY_RUNS)
                 found, symbols = self._lookup(request) or self._specialize(request)
                 if self._recent.get(found) is None:
                     self._insert(signature, found)
@@ -138,13 +139,16 @@ class TraceCache:
             self._latest = (keys, found, symbols) if keys and is_plain and is_settled else None
         return ProgramCall(found, leaves, [value for value in data if value is not None], symbols)
 
-    def _lookup(self, request: _Request) -> tuple[Specialization, tuple[int, ...]] | None:
+    def _lookup(self, request: Request) -> tuple[Specialization, tuple[int, ...]] | None:
         """Return a program that suits the call, and the values of its run-time sizes."""
         for found in self._by_signature.get(request.signature, ()):
             symbols = found.shapes.solve(request.shapes) if request.pattern and request.pattern.typical else ()
-            if symbols is not None and found.replayable and found.guards.stale() is None:
+            if symbols is not None and found.replayable and self._is_valid(found):
                 return found, symbols
         return None
+
+    def _is_valid(self, found: Specialization) -> bool:
+        return found.guards.stale() is None
 
     def _insert(self, signature: Signature, new: Specialization) -> None:
         known = self._by_signature.setdefault(signature, [])
@@ -156,7 +160,7 @@ class TraceCache:
             if not self._by_signature[its_signature]:
                 del self._by_signature[its_signature]
 
-    def _specialize(self, request: _Request) -> tuple[Specialization, tuple[int, ...]]:
+    def _specialize(self, request: Request) -> tuple[Specialization, tuple[int, ...]]:
         """Trace the function and compile the trace."""
         static = [leaf for leaf, value in zip(request.leaves, request.data, strict=True) if value is None]
         if (count := len(request.leaves) - len(static)) > _limits.MAX_ARGUMENTS:
@@ -167,21 +171,26 @@ class TraceCache:
             if found := self._lookup(request):
                 return found
             self._warn_if_frequent(request)
-            attempt, fixed = partial(self._attempt, request, roots, reachable), SymbolicShapes.constant(request.shapes)
-            new = None
-            if request.pattern and request.pattern.typical:
+            attempt, reasons = partial(self._attempt, request, roots, reachable), list[str]()
+            for shapes in self._shapes_to_try(request):
+                shapes.pinned_at += reasons
                 try:
-                    new = until_traced(request.pattern.symbolic(request.shapes), attempt)
+                    new = until_traced(shapes, attempt)
+                    break
                 except _NeedsFixedShapes as failure:
-                    fixed.pinned_at.append(str(failure))
-            new = new or attempt(fixed)
+                    reasons = [str(failure)]
         if request.pattern and request.pattern.typical:
             _debug.show("sizes", new.shapes.__str__)
         self._options.counter.compilations += 1
         return new, tuple(map(traced_value, new.shapes.scope.symbols.values()))
 
+    def _shapes_to_try(self, request: Request) -> list[SymbolicShapes]:
+        """Return the shapes to trace on. Each is the fallback for the one before, and the last has no symbol."""
+        pattern, fixed = request.pattern, SymbolicShapes.constant(request.shapes)
+        return [pattern.symbolic(request.shapes), fixed] if pattern and pattern.typical else [fixed]
+
     def _attempt(
-        self, request: _Request, roots: list[Any], reachable: Reachable, shapes: SymbolicShapes
+        self, request: Request, roots: list[Any], reachable: Reachable, shapes: SymbolicShapes
     ) -> Specialization:
         signature, leaves, remaining = request.signature, request.leaves, iter(shapes.shapes)
         device = self._options.device or reachable.device(leaves)
@@ -189,21 +198,21 @@ class TraceCache:
         observer = Observer(*(x for leaf in leaves for x in signatures.user_attributes(leaf).values()), *roots)
         pairs = zip(leaves, request.data, strict=True)
         arguments = [leaf if value is None else _argument(trace, leaf, value, remaining) for leaf, value in pairs]
-        function, extend = self._to_trace(signature[2])
+        function, extend = self._to_trace(request, shapes)
         scope = shapes.scope if shapes.scope.symbols else None
         try:
             traced = trace_call(trace, function, signature[0], arguments, observer, request.is_dry_run, extend, scope)
         except RecursionError as error:
             raise _limits.recursion_too_deep(f"a recursion in {self._name} goes") from error
         except Exception as error:
-            if scope is None or _debug.enabled("strict_sizes"):
+            if scope is None or isinstance(error, SplitError) or _debug.enabled("strict_sizes"):
                 raise
             # Code that cannot take a run-time size still works on plain ones, and a real error then shows plain ones.
             raise _NeedsFixedShapes(f"since {type(error).__name__} was raised: {error}") from error
         replayable = traced.guards.stale() is None
         aliases = AliasChecker(trace.states, traced.written, list(traced.mutated), trace.host_arrays)
         if traced.guards.is_costly():
-            _warn(
+            warn(
                 f"{self._name} uses {traced.guards.costliest} as a whole, so every call compares it with a copy, which "
                 "takes time. Pass the part that is needed as an argument, or keep the data in a gk.Tensor."
             )
@@ -222,26 +231,35 @@ class TraceCache:
             shapes=shapes,
         )
 
-    def _to_trace(self, key: Any) -> tuple[Callable[..., Any], Callable[[Trace, Any], Extension] | None]:
-        """Return the function to trace and its `extend`. A subclass may choose them by the `key` of `prepare`."""
+    def _to_trace(
+        self, request: Request, shapes: SymbolicShapes
+    ) -> tuple[Callable[..., Any], Callable[[Trace, Any], Extension] | None]:
+        """Return the function to trace and its `extend`. A subclass may choose them for each attempt."""
         return self._function, self._extend
 
-    def _compile(self, trace: Trace, traced: TracedCall, device: Device, scope: SizeScope | None) -> Program:
+    def _lower(
+        self, trace: Trace, traced: TracedCall, scope: SizeScope | None
+    ) -> tuple[Graph, list[Node], dict[Node, Storage]]:
+        """Return the graph to compile, its inputs and its state."""
         graph, states = lower(trace, [*traced.outputs.values(), *traced.mutated.values()], traced.extension, scope)
+        return graph, [*traced.inputs.values(), *trace.feeds], states
+
+    def _compile(self, trace: Trace, traced: TracedCall, device: Device, scope: SizeScope | None) -> Program:
+        graph, inputs, states = self._lower(trace, traced, scope)
         policy = checked_policy(self._options.policy, device)
         chooser = PolicyChooser.of(policy, device) if policy else None
-        program = Program(graph, [*traced.inputs.values(), *trace.feeds], states, device, self._options.arena, chooser)
+        program = Program(graph, inputs, states, device, self._options.arena, chooser)
         if chooser and self._strict_policy:
             chooser.require_all_applied()
         return program
 
-    def _warn_if_frequent(self, request: _Request) -> None:
+    def _warn_if_frequent(self, request: Request) -> None:
         self._traces, signature = self._traces + 1, request.signature
         if self._traces < _TRACES_BEFORE_WARNING or self._traces.bit_count() != 1 or not self._recent:
             return
         last, last_signature = self._recent.newest()
         if last.guards.volatile and signature == last_signature:
-            _warn(
+            warn(
                 f"{self._name} has been compiled {self._traces} times, because it depends on {last.guards.volatile}, "
                 "which may differ in every call. Read that outside the function, and pass the result in."
             )
@@ -249,20 +267,20 @@ class TraceCache:
         if signature == last_signature and last.shapes.solve(request.shapes) is None:
             reasons = [f"it needs a size as a plain number {place}" for place in last.shapes.pinned_at[-1:]]
             reasons += [f"it branches on a size {guard.place}" for guard in last.shapes.guards]
-            _warn(
+            warn(
                 f"{self._name} has been compiled {self._traces} times, most recently for a new shape, because "
                 f"{(reasons or ['it depends on a remainder of a size'])[0]}. GRADKILN_DEBUG=sizes shows all the guards."
             )
             return
         cause = signatures.describe_change(last_signature, signature)
         cause = cause or f"{last.guards.stale() or 'an option of the optimizer'} changed"
-        _warn(
+        warn(
             f"{self._name} has been compiled {self._traces} times, most recently because {cause}. "
             "Pass numbers that vary as arrays or tensors."
         )
 
 
-def _warn(message: str) -> None:
+def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1] + 1)
 
 

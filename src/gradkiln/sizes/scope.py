@@ -58,6 +58,9 @@ class SizeScope:
         self.guards: dict[str, Guard] = {}
         # The guard behind each end of a range, by the symbol and whether it is the upper end.
         self.range_guards: dict[tuple[str, bool], Guard] = {}
+        # The symbol of a batch that is split over devices. It marks the batch axes, so users' code does not pin it.
+        self.batch: str | None = None
+        self.is_batch_revealed = False
         self._retrace: Retrace | None = None
 
     def symbol(self, value: int, typical: int | None = None) -> Dim:
@@ -109,6 +112,17 @@ class SizeScope:
         elif lower_bound(size) < 0 < upper_bound(size):
             self.record(*_sides(size, "!="))
         return False
+
+    def has_batch(self, number: Any) -> bool:
+        """Return whether a number depends on the size of a split batch."""
+        is_ours = self.batch is not None and isinstance(number, Symbolic) and number.scope is self
+        return is_ours and self.batch in number.symbols()
+
+    def reveal(self, number: Symbolic) -> Any:
+        """Return the value of a number that `has_batch`, under a guard. Unlike pinning, this keeps its symbols."""
+        self.record(number, "==", number.value)
+        self.is_batch_revealed = True
+        return number.value
 
     def pin(self, number: Symbolic) -> NoReturn:
         self._abandon({name: self.symbols[name].value for name in number.symbols()})

@@ -42,6 +42,7 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.equal: operator.eq,
     np.not_equal: operator.ne,
 }
+_EQUALITIES = ("==", "!=")
 _NEGATED = {"<": ">=", "<=": ">", "==": "!=", "!=": "=="}
 _shown_values: ContextVar[Callable[[Any], Any] | None] = ContextVar("shown_values", default=None)
 
@@ -71,6 +72,10 @@ class Scope(Protocol):
     def is_negative(self, size: Any) -> bool: ...
 
     def record(self, left: Any, relation: str, right: Any) -> None: ...
+
+    def has_batch(self, number: Any) -> bool: ...
+
+    def reveal(self, number: Any) -> Any: ...
 
     def pin(self, number: Any) -> NoReturn: ...
 
@@ -102,6 +107,8 @@ def _comparison(relation: str, *, swap: bool = False) -> Callable[[Any, Any], An
         left, right = (other, self) if swap else (self, other)
         if not self.scope.is_tracing and is_called_by_user():
             return _OPERATORS[relation](traced_value(left), traced_value(right))
+        if relation in _EQUALITIES and any(map(self.scope.has_batch, (left, right))) and is_called_by_user():
+            return Symbolic._compare(self, left, relation, right)  # This guards, and keeps the batch's symbol.
         return self._compare(left, relation, right)
 
     return method
@@ -130,11 +137,13 @@ class Symbolic:
 
     def needed(self, by_user: bool = False) -> Any:
         """Return the plain number to users' code after the trace. Anywhere else, pin its sizes."""
-        return self.value if by_user and not self.scope.is_tracing else self.scope.pin(self)
+        if by_user and not self.scope.is_tracing:
+            return self.value
+        return self.scope.reveal(self) if by_user and self.scope.has_batch(self) else self.scope.pin(self)
 
     def _compare(self, left: Any, relation: str, right: Any) -> bool:
         if not self.scope.is_tracing:
-            return (left is right) == (relation == "==") if relation in ("==", "!=") else self.scope.pin(self)
+            return (left is right) == (relation == "==") if relation in _EQUALITIES else self.scope.pin(self)
         left, right = (in_scope(self.scope, x) for x in (left, right))
         holds: bool = _OPERATORS[relation](traced_value(left), traced_value(right))
         if not any(type(x) is float and not math.isfinite(x) for x in (left, right)):
@@ -148,6 +157,8 @@ class Symbolic:
     def __bool__(self) -> bool:
         if not self.scope.is_tracing and is_called_by_user():
             return bool(self.value)
+        if self.scope.has_batch(self) and is_called_by_user():
+            return Symbolic._compare(self, self, "!=", 0)
         return self._compare(self, "!=", 0)
 
     def __hash__(self) -> int:
