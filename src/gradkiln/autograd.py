@@ -18,6 +18,7 @@ from gradkiln.ops.constants import fill
 from gradkiln.ops.elementwise import cast
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import Identity, before_overwriting, detach, reshape
+from gradkiln.sizes.dims import is_one
 from gradkiln.tensors.context import Trace, compiling, gradient_mode, gradients_enabled, recording
 from gradkiln.tensors.operands import compute_requires_grad
 from gradkiln.tensors.tensor import Tensor, as_tensor
@@ -36,8 +37,8 @@ def _as_gradient(trace: Trace, given: Any, of: Node, what: str, may_broadcast: b
     node = as_tensor(given)._as_node(trace)
     padded = (1,) * (len(node.shape) - len(of.shape)) + of.shape
     same_rank = len(padded) == len(node.shape)
-    if may_broadcast and same_rank and all(a in (1, b) for a, b in zip(padded, node.shape, strict=True)):
-        node = reshape(reduce("sum", node, [axis for axis, size in enumerate(padded) if size == 1]), of.shape)
+    if may_broadcast and same_rank and all(is_one(a) or a in (b, 1) for a, b in zip(padded, node.shape, strict=True)):
+        node = reshape(reduce("sum", node, [axis for axis, size in enumerate(padded) if is_one(size)]), of.shape)
     if node.shape != of.shape:
         raise ShapeError(f"{what} has shape {node.shape}, but must match a tensor of shape {of.shape}.")
     return cast(node, of.dtype)

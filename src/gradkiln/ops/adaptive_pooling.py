@@ -1,8 +1,10 @@
 """Pooling to a given output size. Where the windows are uneven, it pools one axis at a time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +14,13 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, Position, lanes_of
 from gradkiln.loops.values import Value, index_value, literal, select
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.constants import constant
 from gradkiln.ops.indexing import gather, take
-from gradkiln.ops.pooling import average_pool, flat_positions, max_pool, max_pool_positions, merge_last, search_maximum
+from gradkiln.ops.pooling import average_pool, max_pool, max_pool_positions, merge_last, search_maximum
 from gradkiln.ops.reduction import first_extreme, mean, reduce
+from gradkiln.ops.tables import Table, flat_positions
 from gradkiln.ops.views import expand, reshape
 from gradkiln.ops.window import Window
+from gradkiln.sizes.dims import is_dynamic, is_one, larger, same, typical
 
 
 class Overlap(AlongAxis):
@@ -26,11 +29,16 @@ class Overlap(AlongAxis):
     is_materialized = True
 
     def cells(self, node: Node) -> tuple[Array, Array]:
-        """Return each cell's *members*, the operand positions that it reads, and how many there are."""
-        return _uneven_windows(node.inputs[0].shape[self.axis], node.shape[self.axis])
+        """Return `cell_members` for a node of fixed shape."""
+        members, lengths = (x.array() for x in cell_members(node.inputs[0].shape[self.axis], node.shape[self.axis]))
+        assert members is not None and lengths is not None
+        return members, lengths
+
+    def longest_cell(self, node: Node) -> int:
+        return _longest_cell(node.inputs[0].shape[self.axis], node.shape[self.axis])
 
     def reads(self, node: Node, operand: int) -> float:
-        return self.cells(node)[0].shape[1]
+        return typical(self.longest_cell(node))
 
     def _member(self, node: Node, at: Position, number: Index) -> tuple[Position, Value]:
         """Return the position of a cell's member `number`, and whether the cell has that many members."""
@@ -63,7 +71,7 @@ class OverlapSums(Overlap):
                 included = included & operands[1](member).equals(index_value(at[self.axis]).astype(int32))
             return [total[0] + select(included, operands[0](member), 0)]
 
-        return k.fold([int(self.reads(node, 0))], [literal(0, node.dtype, lanes_of(at))], step)[0]
+        return k.fold([self.longest_cell(node)], [literal(0, node.dtype, lanes_of(at))], step)[0]
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class OverlapMax(Overlap):
             member, exists = self._member(node, at, number[0])
             return select(exists, operands[0](member), lowest(x.dtype)), exists
 
-        search = partial(search_maximum, k, [int(self.reads(node, 0))], candidate, literal(0, x.dtype, lanes_of(at)))
+        search = partial(search_maximum, k, [self.longest_cell(node)], candidate, literal(0, x.dtype, lanes_of(at)))
         best, number = k.memoize((self.axis, node.shape, x, at), search)
         first = index_value(self._member(node, at, Index())[0][self.axis]).astype(int32)
         return first + number if self.winner else best
@@ -104,31 +112,46 @@ def _resized(x: Node, axis: int, size: int) -> Shape:
     return (*x.shape[:axis], size, *x.shape[axis + 1 :])
 
 
+def _even_window(old: int, new: int) -> Window | None:
+    """Return the window that pools an axis to `new` outputs, if they are known to have one length and one stride."""
+    if is_dynamic(old, new):
+        length = old // new
+        is_even = is_one(new) or (not is_dynamic(length) and same(length * new, old))
+        return Window(old, length, length, 1, 0, new) if is_even else None
+    starts, stops = _cell_bounds(np.arange(new), old, new)
+    stride, *others = set(np.diff(starts).tolist()) or {old}
+    return None if others or stride == 0 or np.ptp(stops - starts) else Window(old, int(stops[0]), stride, 1, 0, new)
+
+
 def _even_windows(x: Node, sizes: Sequence[int]) -> tuple[Window, ...] | None:
-    """Return the windows for these output sizes, if along each axis they have one length and one stride."""
-    windows = []
-    for old, new in zip(x.shape[-len(sizes) :], sizes, strict=True):
-        members, lengths = _uneven_windows(old, new)
-        stride, *others = set(np.diff(members[:, 0]).tolist()) or {old}
-        if others or stride == 0 or np.ptp(lengths):
-            return None
-        windows.append(Window(old, int(lengths[0]), stride, 1, 0, new))
-    return tuple(windows)
+    windows = tuple(filter(None, map(_even_window, x.shape[-len(sizes) :], sizes)))
+    return windows if len(windows) == len(sizes) else None
 
 
-def _uneven_windows(old: int, new: int) -> tuple[Array, Array]:
-    """Return the positions in each of `new` windows, with the last repeated to fill short ones, and the lengths."""
-    starts, stops = np.arange(new) * old // new, -(np.arange(1, new + 1) * -old // new)
-    members = np.minimum(starts[:, None] + np.arange((stops - starts).max()), stops[:, None] - 1)
-    return members.astype(int64), stops - starts
+def _cell_bounds(cells: Any, old: int, new: int) -> tuple[Any, Any]:
+    """Return where cells start and stop, given an array or a table of their numbers."""
+    return cells * old // new, (cells * old + (old + new - 1)) // new
+
+
+def _longest_cell(old: int, new: int) -> int:
+    """Return the largest number of members. For run-time sizes this is an upper bound."""
+    common = 1 if is_dynamic(old, new) else math.gcd(old, new)
+    return larger((old + 2 * new - 1 - common) // new, 1)  # The maximum spares a guard that this is positive.
+
+
+def cell_members(old: int, new: int) -> tuple[Table, Table]:
+    """Return each cell's *members*, the positions that it reads, and their count. A short cell repeats its last."""
+    starts, stops = _cell_bounds(Table.arange(new), old, new)
+    members = (starts.unsqueezed() + Table.arange(_longest_cell(old, new))).at_most(stops.unsqueezed() - 1)
+    return members, stops - starts
 
 
 def adaptive_max_pool_positions(x: Node, sizes: Sequence[int]) -> Node:
     if windows := _even_windows(x, sizes):
         return max_pool_positions(x, windows)
     axes, olds = len(sizes), x.shape[-len(sizes) :]
-    table = flat_positions(olds, [_uneven_windows(old, new)[0] for old, new in zip(olds, sizes, strict=True)])
-    members = constant(table.transpose(*range(0, 2 * axes, 2), *range(1, 2 * axes, 2)).reshape(*sizes, -1))
+    table = flat_positions(olds, [cell_members(old, new)[0] for old, new in zip(olds, sizes, strict=True)])
+    members = table.permute([*range(0, 2 * axes, 2), *range(1, 2 * axes, 2)]).reshape([*sizes, -1]).node()
     candidates, last = take(merge_last(x, axes), members, len(x.shape) - axes), len(x.shape)
     members = expand(members, candidates.shape)
     # As in the gradient, the last NaN wins if there is one, and otherwise the first of equal maxima.
@@ -143,7 +166,7 @@ def adaptive_max_pool(x: Node, sizes: Sequence[int]) -> Node:
         return max_pool(x, windows)
     # Pooling the last axis first breaks ties in favour of the first element in row-major order.
     for axis, new in reversed(list(enumerate(sizes, len(x.shape) - len(sizes)))):
-        if new != x.shape[axis]:
+        if not same(new, x.shape[axis]):
             winners = Node(OverlapMax(axis, winner=True), [x], _resized(x, axis, new), int32)
             x = Node(OverlapMax(axis), [x, winners], winners.shape, x.dtype)
     return x
@@ -151,16 +174,15 @@ def adaptive_max_pool(x: Node, sizes: Sequence[int]) -> Node:
 
 def adaptive_average_pool(x: Node, sizes: Sequence[int]) -> Node:
     axes = range(len(x.shape) - len(sizes), len(x.shape))
-    if all(size == 1 for size in sizes):
+    if all(map(is_one, sizes)):
         return mean(x, axes)
     if windows := _even_windows(x, sizes):
         return average_pool(x, windows, True, None)
     for axis, new in zip(axes, sizes, strict=True):
-        if new == 1:
+        if is_one(new):
             x = mean(x, [axis])
-        elif new != x.shape[axis]:
-            _, lengths = _uneven_windows(x.shape[axis], new)
-            shape = (new,) + (1,) * (len(x.shape) - axis - 1)
+        elif not same(new, x.shape[axis]):
+            lengths = cell_members(x.shape[axis], new)[1].unsqueezed(len(x.shape) - axis - 1)
             sums = Node(OverlapSums(axis), [x], _resized(x, axis, new), x.dtype)
-            x = ew.div(sums, constant(lengths.astype(x.dtype).reshape(shape)))
+            x = ew.div(sums, lengths.node(x.dtype))
     return x

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradkiln._dtypes import Array
+from gradkiln._dtypes import Array, Shape
 from gradkiln._errors import ShapeError
 from gradkiln.graph.node import Node, Order
 from gradkiln.ops.matmul import Contraction, require_same_float
+from gradkiln.ops.padding import pad_constant
 from gradkiln.ops.window import Padding, Window, axis_names, channels_last, outputs_last, slide, slide_back, taps_inside
+from gradkiln.sizes.dims import is_dynamic
 
 
 @dataclass(frozen=True)
@@ -122,13 +124,22 @@ def check_operands(name: str, x: Node, weight: Node, groups: int, *, transposed:
     require_same_float(name, input=x, weight=weight)
 
 
+def filter_geometry(weight: Node, strides: Sequence[int], dilations: Sequence[int]) -> list[Shape]:
+    """Return the kernel sizes, strides and dilations as constants, since kernels have code for each tap."""
+    return [tuple(map(int, numbers)) for numbers in (weight.shape[2:], strides, dilations)]
+
+
 def convolution(
     x: Node, weight: Node, strides: Sequence[int], paddings: Sequence[Padding], dilations: Sequence[int], groups: int
 ) -> Node:
     name = f"conv{len(strides)}d"
     check_operands(name, x, weight, groups, transposed=False)
-    axes = zip(x.shape[2:], weight.shape[2:], strides, dilations, paddings, strict=True)
+    axes = zip(x.shape[2:], *filter_geometry(weight, strides, dilations), paddings, strict=True)
     windows = tuple(slide(name, *axis) for axis in axes)
+    if any(is_dynamic(w.before, w.after) for w in windows):
+        # Kernels are built around a fixed padding, but strided "same" padding depends on the size.
+        x = pad_constant(x, {axis: (w.before, w.after) for axis, w in enumerate(windows, 2)}, None)
+        windows = tuple(replace(w, size=w.before + w.size + w.after, before=0, after=0) for w in windows)
     return ConvolutionPass(windows, groups, x.shape[0], x.shape[1], weight.shape[0]).forward(x, weight)
 
 
@@ -144,6 +155,7 @@ def transposed_convolution(
     """Build a transposed convolution: the data gradient of a convolution with this weight, with `x` as its dy."""
     name = f"conv_transpose{len(strides)}d"
     check_operands(name, x, weight, groups, transposed=True)
-    axes = zip(x.shape[2:], weight.shape[2:], strides, dilations, paddings, extras, strict=True)
+    fixed_paddings = (int(padding) if is_dynamic(padding) else padding for padding in paddings)  # type: ignore[arg-type]
+    axes = zip(x.shape[2:], *filter_geometry(weight, strides, dilations), fixed_paddings, extras, strict=True)
     windows = tuple(slide_back(name, *axis) for axis in axes)
     return ConvolutionPass(windows, groups, x.shape[0], weight.shape[1] * groups, x.shape[1]).data_gradient(x, weight)

@@ -11,7 +11,7 @@ from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node, Order
 from gradkiln.ops.concatenation import concatenate
 from gradkiln.ops.constants import fill
-from gradkiln.ops.convolution import check_operands
+from gradkiln.ops.convolution import check_operands, filter_geometry
 from gradkiln.ops.matmul import Contraction, matmul, require_same_float
 from gradkiln.ops.sampling import Samples
 from gradkiln.ops.views import permute, reshape, swap_axes, unflatten
@@ -141,7 +141,7 @@ def deformable_convolution(
         raise ShapeError(f"{name} needs an input and a weight of four dimensions, not {x.shape} and {weight.shape}.")
     groups = max(x.shape[1] // max(weight.shape[1], 1), 1)
     check_operands(name, x, weight, groups, transposed=False)
-    axes = zip(x.shape[2:], weight.shape[2:], strides, dilations, paddings, strict=True)
+    axes = zip(x.shape[2:], *filter_geometry(weight, strides, dilations), paddings, strict=True)
     windows = tuple(slide(name, *axis) for axis in axes)
 
     taps, sizes = math.prod(weight.shape[2:]), tuple(window.outputs for window in windows)

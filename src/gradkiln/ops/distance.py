@@ -8,6 +8,7 @@ from gradkiln.ops.matmul import matmul
 from gradkiln.ops.normalization import pth_root, vector_norm
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import overwrite, reshape, swap_axes
+from gradkiln.sizes.dims import larger
 
 # These say when `cdist` finds Euclidean distances by a matrix product. ATen numbers them in this order.
 COMPUTE_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
@@ -30,8 +31,8 @@ def distance(a: Node, b: Node, p: float) -> Node:
 def all_distances(a: Node, b: Node, p: float, compute_mode: str) -> Node:
     """Return the distance from each row of `a` to each row of `b`."""
     if_large, always, _ = COMPUTE_MODES
-    is_large = max(a.shape[-2], b.shape[-2]) > _MAX_DIRECT_ROWS
-    if p == 2 and (compute_mode == always or (compute_mode == if_large and is_large)):
+    rows = larger(a.shape[-2], b.shape[-2])
+    if p == 2 and (compute_mode == always or (compute_mode == if_large and rows > _MAX_DIRECT_ROWS)):
         left, right = (reduce("sum", ew.mul(x, x), [len(x.shape) - 1]) for x in (a, b))
         squares = ew.sub(ew.add(left, swap_axes(right)), ew.mul(matmul(a, swap_axes(b)), 2))
         return pth_root(ew.relu(squares), 2)

@@ -15,6 +15,7 @@ from gradkiln.ops.matmul import matmul
 from gradkiln.ops.promotion import common_type
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import permute, reshape
+from gradkiln.sizes.dims import is_one
 
 
 @dataclass
@@ -24,7 +25,7 @@ class _Term:
 
     def summed(self, keep: Sequence[str]) -> "_Term":
         """Sum over every axis whose label is not in `keep`, and drop the axes of length 1, which broadcast."""
-        kept = [axis for axis, label in enumerate(self.labels) if label in keep and self.node.shape[axis] != 1]
+        kept = [axis for axis, label in enumerate(self.labels) if label in keep and not is_one(self.node.shape[axis])]
         total = reduce("sum", self.node, [axis for axis in range(len(self.labels)) if axis not in kept])
         return _Term(reshape(total, [total.shape[axis] for axis in kept]), [self.labels[axis] for axis in kept])
 
@@ -81,7 +82,8 @@ def einsum(equation: str, operands: Sequence[Node]) -> Node:
     sizes: dict[str, int] = {}
     for term in terms:
         for label, size in zip(term.labels, term.node.shape, strict=True):
-            if size != 1 and sizes.setdefault(label, size) != size:
+            # Comparing a run-time size with 1 makes it a constant if that is its value, so that it broadcasts.
+            if not is_one(size) and sizes.setdefault(label, size) != size and 1 not in (size, sizes[label]):
                 raise ShapeError(f"einsum got both {sizes[label]} and {size} as the size of {label!r} in {equation!r}.")
 
     def merged(labels: Sequence[str]) -> int:

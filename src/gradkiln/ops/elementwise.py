@@ -16,6 +16,7 @@ from gradkiln.loops.values import Value
 from gradkiln.ops.constants import fill
 from gradkiln.ops.promotion import common_shape, common_type
 from gradkiln.ops.views import expand
+from gradkiln.sizes.dims import is_dynamic
 
 Operand: TypeAlias = Node | float
 
@@ -230,6 +231,8 @@ def power(base: Operand, exponent: Operand) -> Node:
     if isinstance(base, Node) and not isinstance(exponent, Node):
         if dtype.kind != "f" and exponent < 0:
             raise ArgumentError("integers cannot be raised to a negative integer power.")
+        if is_dynamic(exponent):
+            return power(base, fill(exponent, (), dtype))
         if dtype.kind != "f" or exponent in (-2, -1, 0, 1, 2, 3, 4):
             # A few products are faster than `pow`. Invert first, since a product that overflows makes the gradient NaN.
             factor = div(1, cast(base, dtype)) if exponent < 0 else cast(base, dtype)

@@ -11,6 +11,7 @@ from gradkiln.graph.node import AlongAxes, AlongAxis, Node
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill
 from gradkiln.ops.reduction import count, kept_shape, reduce
+from gradkiln.ops.tables import Table
 from gradkiln.ops.views import expand, reshape
 from gradkiln.sizes.dims import is_one
 
@@ -58,6 +59,11 @@ class Variance(AlongAxes):
 def moments(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
     shape = kept_shape(x.shape, axes)
     return Node(Mean(tuple(axes)), [x], shape, x.dtype), Node(Variance(tuple(axes)), [x], shape, x.dtype)
+
+
+def corrected(variance: Node, terms: int, correction: float) -> Node:
+    """Change the divisor of a variance from `terms` to `max(terms - correction, 0)`."""
+    return ew.mul(variance, (Table.of(terms) / Table.of(terms - correction).at_least(0)).node(variance.dtype))
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.indexing import gather
-from gradkiln.ops.ordering import argsort, prefix_scan
+from gradkiln.ops.ordering import argsort, doublings, prefix_scan
 from gradkiln.ops.reduction import first_extreme, reduce
 from gradkiln.ops.remainder import div_rem
 from gradkiln.ops.views import take_range
+from gradkiln.sizes.ranges import counted
 
 
 def _half(count: Node) -> Node:
@@ -17,7 +18,7 @@ def _half(count: Node) -> Node:
 
 def kth_position(x: Node, axis: int, k: int) -> Node:
     """Return the position of the element that a stable sort puts at `k`."""
-    return take_range(argsort(x, axis, k + 1, descending=False), axis, range(k, k + 1))
+    return take_range(argsort(x, axis, k + 1, descending=False), axis, counted(k, 1))
 
 
 def median_position(x: Node, axis: int, *, skips_nan: bool) -> Node:
@@ -53,7 +54,7 @@ def insertion_position(sequence: Node, values: Node, *, right: bool) -> Node:
     """Bisect the last axis of a sorted `sequence` for each of `values`, whose other axes are the same."""
     axis, size = len(sequence.shape) - 1, sequence.shape[-1]
     low, high = fill(0, values.shape, int64), fill(size, values.shape, int64)
-    for _ in range(size.bit_length()):
+    for _ in range(doublings(size + 1)):
         middle = _half(ew.add(low, high))
         probe = gather(sequence, ew.minimum(middle, size - 1), axis)
         is_past = ew.bitwise_or((ew.less if right else ew.less_equal)(values, probe), ew.equal(low, high))

@@ -11,6 +11,10 @@ from gradkiln.loops.values import Value
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import iota
 from gradkiln.ops.views import embed, flip, take_range
+from gradkiln.sizes.dims import bit_length, is_dynamic, larger, upper_bound
+from gradkiln.sizes.ranges import whole
+
+_MIN_DYNAMIC_DOUBLINGS = 8
 
 
 class Cumsum(AlongAxis):
@@ -27,19 +31,29 @@ def cumsum(x: Node, axis: int) -> Node:
     return Node(Cumsum(axis), [x], x.shape, x.dtype)
 
 
+def doublings(size: int) -> int:
+    """Return a number of doublings that get from 1 to at least `size`. Run-time sizes share a few generous counts."""
+    if not is_dynamic(size):
+        return bit_length(size - 1)
+    count = _MIN_DYNAMIC_DOUBLINGS
+    while size > 1 << count:
+        count *= 2
+    return min(count, bit_length(upper_bound(size) - 1))
+
+
 def prefix_scan(combine: Callable[[Node, Node], Node], x: Node, axis: int, groups: Node | None = None) -> Node:
     """Return an inclusive prefix scan, by doubling. With `groups`, it restarts at each run of equal labels."""
 
     def earlier(x: Node, reach: int) -> Node:
-        starts = [reach * (other == axis) for other in range(len(x.shape))]
-        return embed(take_range(x, axis, range(x.shape[axis] - reach)), x.shape, starts, [1] * len(x.shape))
+        length = larger(x.shape[axis] - reach, 1)  # A run-time size may be shorter than the reach.
+        starts = [(x.shape[axis] - length) * (other == axis) for other in range(len(x.shape))]
+        return embed(take_range(x, axis, whole(length)), x.shape, starts, [1] * len(x.shape))
 
-    reach = 1
-    while reach < x.shape[axis]:
+    for reach in (1 << step for step in range(doublings(x.shape[axis]))):
         complete = ew.less(iota(x.shape, axis), reach)
         if groups is not None:
             complete = ew.bitwise_or(complete, ew.not_equal(groups, earlier(groups, reach)))
-        x, reach = ew.where(complete, x, combine(x, earlier(x, reach))), 2 * reach
+        x = ew.where(complete, x, combine(x, earlier(x, reach)))
     return x
 
 

@@ -13,12 +13,13 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, Position, ceil_div, lanes_of, ravel
 from gradkiln.loops.values import Value, all_of, index_value, literal, minimum, select, within
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.constants import constant
 from gradkiln.ops.indexing import gather, take
 from gradkiln.ops.normalization import pth_root
 from gradkiln.ops.reduction import mean
+from gradkiln.ops.tables import Table, flat_positions
 from gradkiln.ops.views import reshape
 from gradkiln.ops.window import Window, taps_inside
+from gradkiln.sizes.dims import is_always_at_most, is_one, same_shape, typical
 
 # Windows of at least this length fill whole vectors, so a plain reduction suits them in any layout.
 _MIN_LONG_WINDOW = 32
@@ -37,7 +38,7 @@ class Pooling(Operator):
         return [window.kernel for window in self.windows]
 
     def reads(self, node: Node, operand: int) -> float:
-        return math.prod(self.kernel)
+        return typical(math.prod(self.kernel))
 
     def preserved_axis(self, node: Node, operand: int, axis: int) -> int | None:
         return axis if axis < len(node.shape) - len(self.windows) else None
@@ -137,13 +138,13 @@ class Unpool(Operator):
 
     @property
     def _covering_windows(self) -> list[int]:
-        return [ceil_div(w.kernel, w.stride) if w.dilation == 1 else w.kernel for w in self.windows]
+        return [ceil_div(w.kernel, w.stride) if is_one(w.dilation) else w.kernel for w in self.windows]
 
     def reads(self, node: Node, operand: int) -> float:
-        return math.prod(self._covering_windows)
+        return typical(math.prod(self._covering_windows))
 
     def work(self, node: Node) -> float:
-        return 3 * math.prod(self._covering_windows)  # Each window costs about a test, a select and an addition.
+        return 3 * self.reads(node, 0)  # Each window costs about a test, a select and an addition.
 
     def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
         dx = np.zeros(node.shape, arrays[0].dtype)
@@ -188,24 +189,16 @@ def _window_over(window: Window, position: Index, candidate: Index) -> tuple[Ind
 
 def _winners(x: Node, windows: tuple[Window, ...]) -> Node:
     search = MaxPool(windows, winner=True)
-    return search._node(x, uint8 if math.prod(search.kernel) <= highest(uint8) else int32)
-
-
-def flat_positions(sizes: Sequence[int], positions: Sequence[Array]) -> Array:
-    """Return the row-major index of every combination of one position from each axis."""
-    flat = np.zeros((), int64)
-    for size, along in zip(sizes, positions, strict=True):
-        flat = np.add.outer(flat * size, along)
-    return flat
+    return search._node(x, uint8 if is_always_at_most(math.prod(search.kernel), highest(uint8)) else int32)
 
 
 def _positions_of(winners: Node, windows: tuple[Window, ...]) -> Node:
     """Return each winner's row-major index among the pooled axes, or -1 for a window that holds only padding."""
-    sizes = [w.size for w in windows]
-    corners = flat_positions(sizes, [w.positions()[:, 0] for w in windows])
-    offsets = flat_positions(sizes, [np.arange(w.kernel) * w.dilation for w in windows]).ravel()
+    sizes, no_tap = [w.size for w in windows], math.prod(w.kernel for w in windows)
+    corners = flat_positions(sizes, [w.starts() for w in windows])
+    offsets = flat_positions(sizes, [Table.arange(w.kernel) * w.dilation for w in windows]).reshape([no_tap])
     taps = ew.cast(winners, int64)
-    return ew.where(ew.equal(taps, offsets.size), -1, ew.add(take(constant(offsets), taps, 0), constant(corners)))
+    return ew.where(ew.equal(taps, no_tap), -1, ew.add(take(offsets.node(), taps, 0), corners.node()))
 
 
 def merge_last(x: Node, axes: int) -> Node:
@@ -216,8 +209,13 @@ def _is_worth_separating(windows: Sequence[Window]) -> bool:
     """Return whether pooling one axis at a time, from the last, takes fewer reads for each output."""
     reads = 0
     for window in reversed(windows):
-        reads = reads * window.stride + (window.kernel + _PASS_COST if window.kernel > 1 else 0)
-    return 0 < reads * _MIN_GAIN < math.prod(window.kernel for window in windows)
+        reads = reads * typical(window.stride) + (0 if is_one(window.kernel) else typical(window.kernel) + _PASS_COST)
+    return 0 < reads * _MIN_GAIN < math.prod(typical(window.kernel) for window in windows)
+
+
+def _tiles(w: Window) -> bool:
+    """Return whether the windows are known to cover each input exactly once."""
+    return same_shape((w.stride, w.dilation, w.before, w.size), (w.kernel, 1, 0, w.kernel * w.outputs))
 
 
 def max_pool(x: Node, windows: tuple[Window, ...]) -> Node:
@@ -225,7 +223,7 @@ def max_pool(x: Node, windows: tuple[Window, ...]) -> Node:
         # Pooling the last axis first still breaks ties in favour of the first element in row-major order.
         for axis in reversed(range(len(windows))):
             plain = [Window(size, 1, 1, 1, 0, size) for size in x.shape[-len(windows) :]]
-            if windows[axis] != plain[axis]:
+            if not (is_one(windows[axis].kernel) and _tiles(windows[axis])):
                 x = max_pool(x, (*plain[:axis], windows[axis], *plain[axis + 1 :]))
         return x
     # The winners are an operand until `decompose`, so that the gradient finds them as part of the forward pass.
@@ -238,8 +236,11 @@ def max_pool_positions(x: Node, windows: tuple[Window, ...]) -> Node:
 
 
 def average_pool(x: Node, windows: tuple[Window, ...], count_padding: bool, divisor: int | None) -> Node:
-    tiled = all((w.stride, w.dilation, w.before, w.size) == (w.kernel, 1, 0, w.kernel * w.outputs) for w in windows)
-    if tiled and divisor is None and windows[-1].kernel >= _MIN_LONG_WINDOW:
+    if (
+        all(map(_tiles, windows))
+        and divisor is None
+        and not is_always_at_most(windows[-1].kernel, _MIN_LONG_WINDOW - 1)
+    ):
         leading = x.shape[: -len(windows)]
         split = reshape(x, (*leading, *(size for w in windows for size in (w.outputs, w.kernel))))
         means = mean(split, range(len(leading) + 1, len(split.shape), 2))
@@ -247,15 +248,16 @@ def average_pool(x: Node, windows: tuple[Window, ...], count_padding: bool, divi
     total = SumPool(windows)._node(x, x.dtype)
     if divisor is not None:
         return ew.div(total, divisor)
-    counts = np.ones((), x.dtype)
-    for window in windows:
-        # Positions that ceil mode adds beyond the padding never count.
-        low, high = (-window.before, window.size + window.after) if count_padding else (0, window.size)
+    # Positions that ceil mode adds beyond the padding never count.
+    counted = [(w, -w.before, w.size + w.after) if count_padding else (w, 0, w.size) for w in windows]
+    if all(window.stays_within(low, high) for window, low, high in counted):
+        return ew.div(total, math.prod(w.kernel for w in windows))
+    counts = Table.of(1)
+    for window, low, high in counted:
         positions = window.positions()
         # Dilated taps can all miss the input; their average is then zero.
-        counts = np.multiply.outer(counts, ((low <= positions) & (positions < high)).sum(1).clip(1))
-    uniform = (counts == counts.flat[0]).all()
-    return ew.div(total, float(counts.flat[0]) if uniform else constant(counts.astype(x.dtype)))
+        counts = counts.unsqueezed() * ((positions >= low) & (positions < high)).astype(int64).row_sums().at_least(1)
+    return ew.div(total, counts.node(x.dtype))
 
 
 def power_pool(x: Node, windows: tuple[Window, ...], p: float) -> Node:
@@ -263,7 +265,7 @@ def power_pool(x: Node, windows: tuple[Window, ...], p: float) -> Node:
     if p == math.inf:
         return max_pool(ew.absolute(x), windows)
     powers = ew.power(x, p)
-    if all(w.positions()[-1, -1] < w.size + w.after for w in windows):
+    if all(w.stays_within(-w.before, w.size + w.after) for w in windows):
         total = SumPool(windows)._node(powers, x.dtype)
     else:
         total = ew.mul(average_pool(powers, windows, True, None), math.prod(w.kernel for w in windows))

@@ -17,6 +17,8 @@ from gradkiln.ops.reduction import reduce
 from gradkiln.ops.transcendental import floor
 from gradkiln.ops.views import embed, expand, permute, reshape, take_range, take_ranges
 from gradkiln.ops.window import Window, channels_last
+from gradkiln.sizes.dims import is_always_at_most
+from gradkiln.sizes.ranges import counted, whole
 
 _BEFORE, _BORDER = 2, 3  # The border's pixels before the image, and on both sides together.
 
@@ -40,7 +42,7 @@ class Samples:
             places.append(ew.add(ew.cast(ew.cast(ew.add(start, tap), int32), x.dtype), shift))
             inside += [ew.less(-1, places[-1]), ew.less(places[-1], window.size)]
         places = [ew.where(fold(ew.bitwise_and, inside), place, -_BEFORE) for place in places]
-        index_type = int32 if math.prod(self._framed_sizes) < 2**31 else int64
+        index_type = int32 if is_always_at_most(math.prod(self._framed_sizes), 2**31 - 1) else int64
         row, column = (ew.add(ew.cast(floor(place), index_type), _BEFORE) for place in places)
         self._down, self._right = (ew.sub(place, floor(place)) for place in places)
 
@@ -101,8 +103,8 @@ class Samples:
         of_offset = ew.where(ew.equal(iota((2,), 0), 0), of_down, of_right)
 
         framed = reshape(of_pixels, self.framed.shape)
-        inner = [range(_BEFORE, _BEFORE + size) for size in self._sizes]
-        of_image = take_ranges(framed, [range(framed.shape[0]), *inner, range(self._channels)])
+        inner = [counted(_BEFORE, size) for size in self._sizes]
+        of_image = take_ranges(framed, [whole(framed.shape[0]), *inner, whole(self._channels)])
         of_mask = between(top, bottom, self._down)
         fields = (reshape(x, (*self.shape[:3], math.prod(x.shape[3:]))) for x in (of_offset, of_mask))
         return [permute(x, (0, 3, 1, 2)) for x in (of_image, *fields)]

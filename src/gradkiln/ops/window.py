@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-import numpy as np
-
-from gradkiln._dtypes import Array
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Order
+from gradkiln.ops.tables import Table
+from gradkiln.sizes.dims import is_always_at_most, larger
 
 # Padding is one amount for both sides, a (before, after) pair, or "same": enough for `ceil(size / stride)` outputs.
 Padding: TypeAlias = int | tuple[int, int] | Literal["same"]
@@ -28,9 +27,17 @@ class Window:
     # The padding requested after the input. It moves no window, and only an average's divisor depends on it.
     after: int = field(default=0, compare=False)
 
-    def positions(self) -> Array:
+    def positions(self) -> Table:
         """Return the input position of each (output, tap). Positions outside `0..size - 1` are padding."""
-        return np.arange(self.outputs)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.before
+        return self.starts().unsqueezed() + Table.arange(self.kernel) * self.dilation
+
+    def starts(self) -> Table:
+        return Table.arange(self.outputs) * self.stride - self.before
+
+    def stays_within(self, low: int, high: int) -> bool:
+        """Return whether every position is known to lie in `low..high - 1`."""
+        last = (self.outputs - 1) * self.stride + self.shift(self.kernel - 1)
+        return is_always_at_most(low, -self.before) and is_always_at_most(last, high - 1)
 
     def shift(self, tap: int) -> int:
         return tap * self.dilation - self.before
@@ -48,7 +55,8 @@ def span_of(kernel: int, dilation: int) -> int:
 
 
 def require_geometry(name: str, kernel: int, stride: int, dilation: int, padding: Padding) -> None:
-    if min(kernel, stride, dilation) < 1 or (padding != "same" and np.min(padding) < 0):
+    amounts = () if padding == "same" else padding if isinstance(padding, tuple) else (padding,)
+    if any(number < 1 for number in (kernel, stride, dilation)) or any(amount < 0 for amount in amounts):
         raise ArgumentError(
             f"{name} needs a positive kernel size, stride and dilation and no negative padding, but got "
             f"kernel size {kernel}, stride {stride}, dilation {dilation} and padding {padding}."
@@ -59,7 +67,7 @@ def margins(size: int, kernel: int, stride: int, dilation: int, padding: Padding
     """Return the padding before and after the input."""
     if padding != "same":
         return padding if isinstance(padding, tuple) else (padding, padding)
-    total = max((size - 1) // stride * stride + span_of(kernel, dilation) - size, 0)
+    total = larger((size - 1) // stride * stride + span_of(kernel, dilation) - size, 0)
     return total // 2, total - total // 2
 
 
@@ -69,9 +77,11 @@ def slide(
     require_geometry(name, kernel, stride, dilation, padding)
     span, (before, after) = span_of(kernel, dilation), margins(size, kernel, stride, dilation, padding)
     outputs = (size + before + after - span + (stride - 1 if ceil_mode else 0)) // stride + 1
-    if ceil_mode and after - span + stride > 0:
+    if padding == "same":
+        outputs = (size - 1) // stride + 1
+    elif ceil_mode and after - span + stride > 0:
         # No window may start in the padding after the input. At most one is dropped for that.
-        outputs = (size + before + max(-1, after - span - 1)) // stride + 1
+        outputs = (size + before + larger(-1, after - span - 1)) // stride + 1
     if size < 1:
         raise ShapeError(f"{name} needs at least one position along each axis of its input, but one has none.")
     if outputs < 1:

@@ -34,8 +34,8 @@ def is_dynamic(*numbers: Any) -> bool:
 
 
 def same(a: Dim, b: Dim) -> bool:
-    """Return whether two sizes are equal in every run."""
-    return a is b or (type(a) is not Size and type(b) is not Size and bool(a == b))
+    """Return whether two numbers are known to be equal in every run."""
+    return a is b or not (isinstance(a, Symbolic) or isinstance(b, Symbolic) or a != b)
 
 
 def same_shape(a: Sequence[int], b: Sequence[int]) -> bool:

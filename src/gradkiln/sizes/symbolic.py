@@ -16,6 +16,8 @@ from typing import Any, ClassVar, NoReturn, Protocol
 
 import numpy as np
 
+from gradkiln.sizes.ratios import Ratio
+
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -241,6 +243,39 @@ class Formula(Symbolic):
 
     def symbols(self) -> Iterator[str]:
         return (name for x in self.operands if isinstance(x, Symbolic) for name in x.symbols())
+
+    def __floor__(self) -> Any:
+        return self._rounded(math.floor, is_called_by_user())
+
+    def __ceil__(self) -> Any:
+        return self._rounded(math.ceil, is_called_by_user())
+
+    def __trunc__(self) -> Any:
+        return self._rounded(math.trunc, is_called_by_user())
+
+    def _rounded(self, rounding: Callable[[float], int], by_user: bool) -> Any:
+        """Return the integer that Python would give, as a size. If rounding errors can change it, add guards."""
+        ratio = _as_ratio(self) if self.scope.is_tracing or not by_user else None
+        if ratio is None:
+            return rounding(self.needed(by_user))
+        numerator, denominator = ratio.numerator, ratio.denominator
+        if rounding is math.trunc:
+            is_negative = (numerator < 0) != (denominator < 0) if ratio.rounds_alike else self < 0
+            rounding = math.ceil if is_negative else math.floor
+        whole = numerator // denominator if rounding is math.floor else -(-numerator // denominator)
+        if not ratio.rounds_alike:
+            # For example, `100 * 0.29` is just below 29.
+            whole += rounding(self.value) - traced_value(whole)
+            holds = whole <= self < whole + 1 if rounding is math.floor else whole - 1 < self <= whole
+            assert holds
+        return whole
+
+
+def _as_ratio(number: Any) -> Ratio | None:
+    if type(number) is not Formula:
+        return Ratio.of(number)
+    left, right = map(_as_ratio, number.operands)
+    return left and right and left.combined(number.sign, right)
 
 
 def formula(sign: str, left: Any, right: Any) -> Any:

@@ -17,7 +17,8 @@ from gradkiln.ops.promotion import number_type
 from gradkiln.ops.views import reshape
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage
-from gradkiln.sizes.dims import as_dim
+from gradkiln.sizes.dims import as_dim, is_dynamic
+from gradkiln.sizes.scope import current
 from gradkiln.tensors import shapes
 from gradkiln.tensors.context import compiling
 from gradkiln.tensors.functions import require
@@ -104,7 +105,7 @@ def full(
         shape, dtype = shapes.new("full", [size], dtype, float32 if fill_value._weak_type else fill_value.dtype)
         result = zeros(shape, dtype=dtype, device=device).fill_(fill_value)
     else:
-        value = np.asarray(fill_value).item()
+        value = current(fill_value) if is_dynamic(fill_value) else np.asarray(fill_value).item()
         result = apply(lambda: fill(value, *shapes.new("full", [size], dtype, number_type(value)))).to(device=device)
     return result.requires_grad_() if requires_grad else result
 
@@ -185,7 +186,7 @@ def linspace(
     """Return evenly spaced numbers, including both ends. For an integer type, the ends are truncated first."""
     (steps,), dtype = shapes.new("linspace", [steps], dtype, float32)
     if not is_float(dtype):
-        start, end = (x.trunc() if isinstance(x, Tensor) else int(x) for x in (start, end))
+        start, end = (x.trunc() if isinstance(x, Tensor) else math.trunc(x) for x in (start, end))
     gaps = full((), steps - 1, dtype=float64).clamp(min=1)  # A traced clamp keeps an export right for one step.
     result = (arange(steps, dtype=float64) * (end - start) / gaps + start).to(dtype, device=device)
     return result.requires_grad_() if requires_grad else result
@@ -209,7 +210,7 @@ def arange(
     if step == 0 or (end - start) * step < 0:
         raise ArgumentError(f"arange cannot get from {start} to {end} in steps of {step}.")
     whole = all(isinstance(number, int | np.integer) for number in (start, end, step))
-    count = as_dim(-((start - end) // step)) if whole else int(np.ceil((end - start) / step))
+    count = as_dim(-((start - end) // step) if whole else math.ceil((end - start) / step))
     shape, dtype = shapes.new("arange", [count], dtype, int64 if whole else float32)
     if not is_float(dtype):
         start, step = math.trunc(start), math.trunc(step)

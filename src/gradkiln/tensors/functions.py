@@ -118,7 +118,7 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new dimension."""
     parts = list(map(as_tensor, tensors))
-    if len({part.shape for part in parts}) > 1:
+    if any(part.shape != parts[0].shape for part in parts):
         raise ShapeError(f"stack needs tensors of one shape, but got {[part.shape for part in parts]}.")
     return cat([part.unsqueeze(dim) for part in parts], dim)
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradkiln._dtypes import TYPE_NAMES, Array, DType, int64, is_element_type, is_float
 from gradkiln._errors import DTypeError, Error
+from gradkiln.sizes.symbolic import Symbolic
 from gradkiln.tensors import dlpack
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.context import compiling
@@ -17,7 +18,7 @@ from gradkiln.tensors.context import compiling
 def is_array(value: object) -> bool:
     # The class is inspected rather than the object, since an object's own __getattr__ may raise anything.
     kind = type(value)
-    return not issubclass(kind, np.generic) and (hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"))
+    return not issubclass(kind, np.generic | Symbolic) and (hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"))
 
 
 def is_from_torch(value: object, kind: str) -> bool:

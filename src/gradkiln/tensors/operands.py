@@ -9,9 +9,14 @@ import numpy as np
 
 from gradkiln._dtypes import Array, DType, arithmetic_type, float64, is_float, is_half
 from gradkiln.graph.node import Node
+from gradkiln.ops.concatenation import concatenate
+from gradkiln.ops.constants import fill
 from gradkiln.ops.elementwise import cast, converted
+from gradkiln.ops.views import reshape
 from gradkiln.runtime.storage import between_steps
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.sizes.scope import current
+from gradkiln.sizes.symbolic import traced_value
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.context import Trace, compiling, gradients_enabled, recording
 from gradkiln.tensors.host import as_array, type_for
@@ -30,10 +35,33 @@ def as_nodes(trace: Trace, operands: Sequence[Any]) -> list[Any]:
             return cast(x._as_node(trace), arithmetic_type(float_type)) if x._weak_type else x._as_node(trace)
         if x is None or isinstance(x, int | float | np.generic):
             return as_array(x).item() if isinstance(x, np.generic) else current(x)
+        if not trace.eager and holds_sizes(x):
+            return from_sizes(x, None, float_type)
         array = as_array(x)
         return trace.array(array, type_for(array, float_type))
 
     return list(map(as_node, operands))
+
+
+def holds_sizes(data: Any) -> bool:
+    """Return whether `data` is a run-time size, or nested lists of numbers with one among them."""
+    return any(map(holds_sizes, data)) if isinstance(data, list | tuple) else is_dynamic(data)
+
+
+def from_sizes(data: Any, dtype: DType | None, float_type: DType) -> Node:
+    """Convert what `holds_sizes`. Without `dtype`, floats get `float_type`."""
+
+    def traced(part: Any) -> Any:
+        return list(map(traced, part)) if isinstance(part, list | tuple) else traced_value(part)
+
+    def numbers(part: Any) -> list[Any]:
+        if isinstance(part, list | tuple):
+            return [number for item in part for number in numbers(item)]
+        return [current(part)] if is_dynamic(part) else as_array(part).ravel().tolist()
+
+    like = as_array(traced(data))
+    dtype = type_for(like, float_type) if dtype is None else dtype
+    return reshape(concatenate([fill(number, (1,), dtype) for number in numbers(data)], 0), like.shape)
 
 
 def all_weak(operands: Sequence[Any]) -> bool:

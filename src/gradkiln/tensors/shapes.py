@@ -15,6 +15,7 @@ from gradkiln.ops import elementwise as ew, random
 from gradkiln.ops.transcendental import floor
 from gradkiln.ops.views import wrap_axis
 from gradkiln.sizes.dims import as_dim
+from gradkiln.sizes.symbolic import traced_value
 from gradkiln.tensors.context import active
 from gradkiln.tensors.host import as_dtype
 
@@ -52,6 +53,15 @@ def flattened(shape: Shape, start: int, end: int) -> Shape:
     if start > end:
         raise ArgumentError(f"flatten cannot start at dim {start}, which is after its end, dim {end}.")
     return (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :])
+
+
+def split_lengths(size: int, length: int) -> tuple[int, ...]:
+    """Cut `size` into parts of `length` and a last one. For run-time sizes, only the number of parts is guarded."""
+    full = max(traced_value(size) - 1, 0) // traced_value(length)
+    last = size - full * length
+    holds = (not full or last > 0) and last <= length
+    assert holds
+    return *[length] * full, last
 
 
 def axes_of(dim: Dims, rank: int) -> list[int]:

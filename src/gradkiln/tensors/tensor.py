@@ -6,6 +6,7 @@ the aliasing rules, and `methods/`, `indexing` and `ops/` build the nodes.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -29,15 +30,24 @@ from gradkiln.ops.promotion import can_hold
 from gradkiln.ops.special import elementary, error, gamma
 from gradkiln.runtime.device import Device, as_cuda, gpu_of
 from gradkiln.runtime.storage import Storage, between_steps
-from gradkiln.sizes.dims import same
-from gradkiln.sizes.ranges import length_of
+from gradkiln.sizes.dims import is_one, larger, same, smaller
+from gradkiln.sizes.ranges import counted, length_of, whole
 from gradkiln.tensors import indexing, rebinding, shapes, view_functions
 from gradkiln.tensors.base import TensorBase, View
 from gradkiln.tensors.context import Trace, active, compiling, gradients_enabled, recording
 from gradkiln.tensors.host import as_array, as_dtype, finfo, is_array, type_for
 from gradkiln.tensors.methods import rearrange, reductions, selection
 from gradkiln.tensors.methods.elementwise import added_product, clamped, divided, interpolated, rounded
-from gradkiln.tensors.operands import TensorLike, all_weak, as_nodes, compute_requires_grad, copy_into, half_result_type
+from gradkiln.tensors.operands import (
+    TensorLike,
+    all_weak,
+    as_nodes,
+    compute_requires_grad,
+    copy_into,
+    from_sizes,
+    half_result_type,
+    holds_sizes,
+)
 from gradkiln.tensors.shapes import Dims, require_float, with_numpy_keywords
 
 __all__ = ["Tensor", "TensorLike", "apply", "as_result", "as_tensor", "copy_of"]
@@ -72,7 +82,11 @@ def as_result(trace: Trace, node: Node) -> Tensor:
 
 def as_tensor(value: Any) -> Tensor:
     """Return a tensor unchanged, and convert anything else as `apply` converts a host array."""
-    return value if isinstance(value, Tensor) else apply(lambda x: x, as_array(value))
+    if isinstance(value, Tensor):
+        return value
+    if compiling() and holds_sizes(value):
+        return apply(lambda: from_sizes(value, None, active().float_type))
+    return apply(lambda x: x, as_array(value))
 
 
 def copy_of(data: Any, dtype: Any) -> Tensor:
@@ -82,6 +96,8 @@ def copy_of(data: Any, dtype: Any) -> Tensor:
         result = apply(lambda x: views.detach(cast(x, chosen)), data, widen=False)
         result._has_grad_fn, result._contiguous = False, True
         return result
+    if compiling() and holds_sizes(data):
+        return apply(lambda: from_sizes(data, None if dtype is None else as_dtype(dtype), float32))
     array, float_type = as_array(data), float32
     if is_float(array.dtype) and (is_array(data) or isinstance(data, np.generic)):
         float_type = array.dtype.newbyteorder("=") if array.dtype.itemsize < 8 else float64
@@ -393,11 +409,13 @@ class Tensor(TensorBase):
         return self.permute([arriving[place] if place in arriving else next(others) for place in range(self.ndim)])
 
     def __getitem__(self, key: Any) -> Tensor:
-        parsed = indexing.parse(key, self._shape)
+        return self._part(indexing.parse(key, self._shape))
+
+    def _part(self, parsed: indexing.ParsedIndex) -> Tensor:
         whole_rows = all(
             same(length_of(part), size) for part, size in zip(parsed.ranges[1:], self._shape[1:], strict=True)
         )
-        contiguous = self._contiguous and whole_rows and all(part.step == 1 for part in parsed.ranges)
+        contiguous = self._contiguous and whole_rows and all(is_one(part.step) for part in parsed.ranges)
         part = self._alias(parsed.read, parsed.write, contiguous=contiguous)
         if not parsed.arrays:
             return part
@@ -422,6 +440,11 @@ class Tensor(TensorBase):
     def _along(self, dim: int, key: Any) -> Tensor:
         return self[(*[slice(None)] * views.wrap_axis(dim, self.ndim), key)]
 
+    def _last_ranges(self, *ranges: range) -> Tensor:
+        """Return a view of ranges that are known to fit the last dimensions. A slice would guard its bounds."""
+        parts = [*map(whole, self._shape[: -len(ranges)]), *ranges]
+        return self._part(indexing.ParsedIndex(parts, tuple(map(length_of, parts))))
+
     def select(self, dim: int, index: int) -> Tensor:
         """Return one slice along `dim`, without that dimension."""
         return self._along(dim, index)
@@ -439,10 +462,10 @@ class Tensor(TensorBase):
         """Split into parts of the given lengths. With a single length, the last part may be shorter."""
         size, lengths = self.size(dim), shapes.whole_numbers("split", [split_size])
         if not isinstance(split_size, Sequence) and split_size > 0:
-            lengths = tuple(min(split_size, size - start) for start in range(0, max(size, 1), split_size))
-        if sum(lengths) != size or min(lengths, default=0) < 0:
+            lengths = shapes.split_lengths(size, lengths[0])
+        if sum(lengths) != size or any(length < 0 for length in lengths):
             raise ShapeError(f"cannot split dim {dim} of {self._shape} by {split_size}.")
-        return tuple(map(partial(self.narrow, dim), [0, *np.cumsum(lengths).tolist()], lengths))
+        return tuple(map(partial(self.narrow, dim), itertools.accumulate(lengths, initial=0), lengths))
 
     @with_numpy_keywords
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
@@ -458,10 +481,11 @@ class Tensor(TensorBase):
 
     def diagonal(self, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
         """Return a view of a diagonal of two dimensions, which becomes the last. `offset` counts upwards."""
-        matrices, top, left = self.movedim((dim1, dim2), (-2, -1)), max(-offset, 0), max(offset, 0)
+        matrices, top, left = self.movedim((dim1, dim2), (-2, -1)), larger(-offset, 0), larger(offset, 0)
         *batch, rows, columns = matrices.shape
-        size = max(min(rows - top, columns - left), 0)
-        return matrices[..., top : top + size, left : left + size].view(*batch, size * size)[..., :: size + 1]
+        size = max(smaller(rows - top, columns - left), 0)
+        square = matrices._last_ranges(counted(top, size), counted(left, size))
+        return square.view(*batch, size * size)._last_ranges(counted(0, size, size + 1))
 
     def unfold(self, dimension: int, size: int, step: int) -> Tensor:
         """Return a view of the windows of `size` elements, `step` apart. A new last dimension runs through each."""
@@ -911,9 +935,7 @@ class Tensor(TensorBase):
             raise ArgumentError(f"roll needs a shift for each dimension, but got {shifts} for {dims}.")
         result = self.clone()
         for amount, dim in zip(amounts, axes, strict=True):
-            cut = -amount % max(self.size(dim), 1)
-            parts = result.split([cut, self.size(dim) - cut], dim)
-            result = apply(lambda head, tail, dim=dim: rearrange.concatenated([tail, head], dim), *parts)
+            result = apply(partial(rearrange.rolled, dim, amount), result)
         return result
 
     def repeat(self, *repeats: Any) -> Tensor:
@@ -946,7 +968,9 @@ class Tensor(TensorBase):
             counts = as_array(repeats)
             if counts.dtype.kind not in "iu" or counts.shape not in ((), (1,), (size,)) or (counts < 0).any():
                 raise ArgumentError(f"repeat_interleave needs one count or {size}, none negative, but got {counts}.")
-            return self.index_select(axis, np.arange(size).repeat(counts))
+            if counts.size != 1:
+                return self.index_select(axis, np.arange(size).repeat(counts))
+            repeats = counts.item()
         copies = self.unsqueeze(axis + 1).expand(*before, size, repeats, *after)
         return apply(lambda x: views.reshape(x, (*before, size * repeats, *after)), copies)
 
@@ -954,13 +978,11 @@ class Tensor(TensorBase):
         """Return a diagonal of a matrix, or the square matrix that has a vector as that diagonal."""
         if self.ndim not in (1, 2):
             raise ShapeError(f"diag needs a vector or a matrix, but the shape is {self._shape}.")
-        top, left = max(-diagonal, 0), max(diagonal, 0)
         if self.ndim == 2:
-            steps = np.arange(min(self._shape[0] - top, self._shape[1] - left))
-            return self[steps + top, steps + left]
-        square, steps = self.new_zeros([len(self) + abs(diagonal)] * 2), np.arange(len(self))
-        square[steps + top, steps + left] = self
-        return square
+            result = self.diagonal(diagonal).clone()
+            result._contiguous = True
+            return result
+        return apply(partial(rearrange.diagonal_matrix, diagonal), self)
 
     def tril(self, diagonal: int = 0) -> Tensor:
         """Return a copy with zeros above a diagonal of the last two dimensions."""

@@ -8,6 +8,8 @@ from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew, views
 from gradkiln.ops.constants import iota
 from gradkiln.ops.indexing import scatter, spread_index, take
+from gradkiln.sizes.dims import same as same_size
+from gradkiln.sizes.ranges import whole
 
 
 def same(x: Node) -> Node:
@@ -41,10 +43,10 @@ def _window_positions(count: int, size: int, step: int) -> Node:
 def windows(axis: int, size: int, step: int, x: Node) -> Node:
     """Replace `axis` by two: one that counts windows, and one that runs through each."""
     count = (x.shape[axis] - size) // step + 1
-    if step != size:
+    if not same_size(step, size):
         return take(x, _window_positions(count, size, step), axis)
     return views.reshape(
-        views.take_range(x, axis, range(count * size)), (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+        views.take_range(x, axis, whole(count * size)), (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
     )
 
 

@@ -9,6 +9,7 @@ from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.ops.views import reshape
 from gradkiln.ops.window import Padding, axis_names
+from gradkiln.sizes.dims import is_one
 from gradkiln.tensors.functions import require
 from gradkiln.tensors.host import is_array
 from gradkiln.tensors.shapes import whole_numbers
@@ -65,7 +66,7 @@ def per_channel(name: str, what: str, vector: Node, x: Node) -> Node:
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     sizes = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, full) for size, full in sizes)
+    return len(shape) <= len(target) and all(is_one(size) or size in (full, 1) for size, full in sizes)
 
 
 def require_flags(**flags: Any) -> None:

@@ -14,6 +14,7 @@ from gradkiln.ops.elementwise import converted
 from gradkiln.ops.matmul import require_same_float
 from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import expand, reshape
+from gradkiln.sizes.dims import typical
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 
@@ -94,7 +95,7 @@ def attend(
 
     def output(operands: Sequence[Node]) -> Node:
         in_scan_with_lengths = any(step.inputs for step in active().loops)
-        unfused = in_scan_with_lengths and q.shape[-2] <= _MAX_UNFUSED_QUERIES
+        unfused = in_scan_with_lengths and typical(q.shape[-2]) <= _MAX_UNFUSED_QUERIES
         return settings.plain_result(operands) if unfused else attention(operands, settings)
 
     result = run(output)

@@ -9,7 +9,7 @@ from gradkiln.ops.constants import iota
 from gradkiln.ops.indexing import Scatter, as_indices, gather, take
 from gradkiln.ops.ordering import argsort
 from gradkiln.tensors.creation import arange, zeros
-from gradkiln.tensors.functions import require, where
+from gradkiln.tensors.functions import cat, require, where
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 
 # ATen numbers the modes in this order.
@@ -25,19 +25,21 @@ def require_mode(mode: str) -> str:
 def _bag_numbers(index: Tensor, offsets: TensorLike | None, include_last_offset: bool) -> tuple[Tensor, int]:
     """Return the bag of each index, and the number of bags. That number is also the bag of an index that is in none."""
     if index.ndim == 2 and offsets is None:
-        return arange(len(index)).unsqueeze(1).expand(index.shape).flatten(), len(index)
+        return arange(index.shape[0]).unsqueeze(1).expand(index.shape).flatten(), index.shape[0]
     starts = None if offsets is None else apply(lambda x: as_indices("offsets", x), as_tensor(offsets))
-    if index.ndim != 1 or starts is None or starts.ndim != 1 or len(starts) < include_last_offset:
+    if index.ndim != 1 or starts is None or starts.ndim != 1 or starts.numel() < include_last_offset:
         raise ShapeError(
             "embedding_bag expects a matrix of indices, or a vector of them with a vector of offsets, "
             f"but got {index.shape} with {'no offsets' if starts is None else starts.shape}."
         )
-    if not len(starts):
+    count, words = starts.numel(), index.numel()
+    if not count:
         return zeros(index.shape, dtype=int64), 0
-    message = f"embedding_bag needs offsets that start at 0, never fall, and are at most {len(index)}."
-    require((starts[0] == 0) & (starts[:-1] <= starts[1:]).all() & (starts[-1] <= len(index)), message)
-    openings = zeros(len(index) + 1, dtype=int64).scatter_add(0, starts, starts.new_ones(starts.shape))
-    return openings.cumsum(0)[:-1] - 1, len(starts) - include_last_offset
+    stops = cat([starts, starts.new_full((1,), words, dtype=int64)])[1:]
+    message = "embedding_bag needs offsets that start at 0, never fall, and are at most the number of indices."
+    require((starts[0] == 0) & (starts <= stops).all(), message)
+    openings = zeros(words + 1, dtype=int64).scatter_add(0, starts, starts.new_ones(starts.shape))
+    return openings.cumsum(0)[:-1] - 1, count - include_last_offset
 
 
 def _maxima(rows: Node, bags: Node, count: int) -> Node:
@@ -80,7 +82,7 @@ def embedding_bag(
         if mode != "sum" or factors.shape != index.shape:
             raise ArgumentError(f'per_sample_weights need the mode "sum" and the shape of the indices, {index.shape}.')
         rows = rows * factors.flatten().unsqueeze(1)
-    if (padding := normalize_padding_idx(padding_idx, len(as_tensor(weight)))) is not None:
+    if (padding := normalize_padding_idx(padding_idx, as_tensor(weight).shape[0])) is not None:
         bags = where(index.flatten() == padding, count, bags)
     if mode == "max" and rows.numel():
         pooled = apply(lambda rows, bags: _maxima(rows, bags, count + 1), rows, bags)

@@ -3,15 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from gradkiln._dtypes import Array, Shape, arithmetic_type
+from gradkiln._dtypes import Shape, arithmetic_type
 from gradkiln._errors import ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.nn.functional.arguments import PerAxis, per_axis, with_batch
-from gradkiln.ops.constants import constant
 from gradkiln.ops.indexing import take
 from gradkiln.ops.padding import pad_constant
+from gradkiln.ops.tables import Table, flat_positions
 from gradkiln.ops.views import reshape
 from gradkiln.ops.window import Window, slide
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
@@ -22,16 +20,15 @@ def _windows(name: str, sizes: Shape, **geometry: PerAxis) -> list[Window]:
     return [slide(name, *axis) for axis in zip(sizes, *settings, strict=True)]
 
 
-def _pixels_read(windows: Sequence[Window]) -> Array:
+def _pixels_read(windows: Sequence[Window]) -> Table:
     """Return the row-major pixel of each (tap, block). The padding is one extra pixel after the last."""
-    pixels, inside, axes = np.zeros((), np.int64), np.ones((), bool), len(windows)
-    for window in windows:
-        along = window.positions().T
-        pixels = np.add.outer(pixels * window.size, along)
-        inside = np.logical_and.outer(inside, (along >= 0) & (along < window.size))
-    pixels = np.where(inside, pixels, math.prod(window.size for window in windows))
-    by_tap = pixels.transpose(*range(0, 2 * axes, 2), *range(1, 2 * axes, 2))
-    return by_tap.reshape(math.prod(window.kernel for window in windows), -1)
+    sizes, positions, axes = [w.size for w in windows], [w.positions() for w in windows], len(windows)
+    inside = Table.of(True)
+    for size, along in zip(sizes, positions, strict=True):
+        inside = inside.unsqueezed(2) & (along >= 0) & (along < size)
+    pixels = inside.select(flat_positions(sizes, positions), math.prod(sizes))
+    by_tap = pixels.permute([*range(1, 2 * axes, 2), *range(0, 2 * axes, 2)])
+    return by_tap.reshape([math.prod(w.kernel for w in windows), math.prod(w.outputs for w in windows)])
 
 
 def add_blocks(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -42,7 +39,7 @@ def add_blocks(name: str, x: Tensor, windows: Sequence[Window]) -> Tensor:
         raise ShapeError(f"{name} expects (batch, channels * {taps}, {blocks}), but got {x.shape}.")
     planes = (x.shape[0], x.shape[1] // taps)
     terms = x.to(arithmetic_type(x.dtype)).reshape(*planes, taps * blocks)
-    image = terms.new_zeros(*planes, pixels + 1).index_add(2, targets.ravel(), terms)
+    image = terms.new_zeros(*planes, pixels + 1).index_add(2, apply(targets.reshape([taps * blocks]).node), terms)
     return image[..., :pixels].reshape(*planes, *sizes).to(x.dtype)
 
 
@@ -54,11 +51,11 @@ def unfold(
     def batched(x: Node) -> Node:
         batch, channels, height, width = x.shape
         geometry = {"kernel_size": kernel_size, "stride": stride, "dilation": dilation, "padding": padding}
-        sources = _pixels_read(_windows("unfold", (height, width), **geometry))
-        pixels = reshape(x, (batch, channels, height * width))
-        if sources.max() == height * width:
+        windows = _windows("unfold", (height, width), **geometry)
+        sources, pixels = _pixels_read(windows), reshape(x, (batch, channels, height * width))
+        if not all(window.stays_within(0, window.size) for window in windows):
             pixels = pad_constant(pixels, {2: (0, 1)}, None)
-        return reshape(take(pixels, constant(sources), 2), (batch, channels * len(sources), sources.shape[1]))
+        return reshape(take(pixels, sources.node(), 2), (batch, channels * sources.shape[0], sources.shape[1]))
 
     return apply(lambda x: with_batch("unfold", x, 2, batched), as_tensor(input))
 

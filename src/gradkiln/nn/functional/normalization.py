@@ -1,5 +1,6 @@
 """Normalisation functions."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,7 +47,7 @@ def _update_stats(x: Tensor, axes: list[int], running: Sequence[TensorLike | Non
         mean, variance = normalization.moments(ew.widened(x), axes)
         statistic, count = variance if is_variance else mean, reduction.count(x, axes)
         statistic = reshape(statistic if 0 in axes else reduction.mean(statistic, [0]), x.shape[1:2])
-        return ew.mul(statistic, count / (count - 1) if count > 1 else np.nan) if is_variance else statistic
+        return normalization.corrected(statistic, count, 1) if is_variance else statistic
 
     # Half precision is widened throughout: a variance can overflow it, and a small momentum is lost in it.
     for is_variance, statistic in zip((False, True), running, strict=True):
@@ -122,7 +123,7 @@ def instance_norm(
     _check_running_stats("instance_norm", running, use_input_stats, "use_input_stats is true")
     if not use_input_stats:
         return batch_norm(x, *running, weight, bias, eps=eps)
-    if set(x.shape[2:]) == {1}:
+    if math.prod(x.shape[2:]) == 1:
         raise ShapeError(f"instance_norm needs more than one value in each channel of a sample, but got {x.shape}.")
     axes = list(range(2, x.ndim))
 

@@ -34,7 +34,9 @@ class WindowPooling:
         settings = zip(x.shape[2:], kernel, strides, dilations, pads, strict=True)
         windows = tuple(slide(name, *axis, self.ceil_mode) for axis in settings)
         spans = tuple(map(span_of, kernel, dilations))
-        if any(window.before > span // 2 for window, span in zip(windows, spans, strict=True)):
+        if self.padding != "same" and any(
+            window.before > span // 2 for window, span in zip(windows, spans, strict=True)
+        ):
             raise ArgumentError(f"{name} can pad by at most half of its window {spans}, but the padding is {pads}.")
         return windows
 
@@ -77,7 +79,7 @@ class AdaptivePooling:
         def batched(x: Node) -> Node:
             filled = [old if new is None else new for old, new in zip(x.shape[2:], given, strict=True)]
             sizes = per_axis("output_size", filled, self.axes)
-            if min(*sizes, *x.shape[2:]) < 1:
+            if any(size < 1 for size in (*sizes, *x.shape[2:])):
                 raise ShapeError(f"{name} cannot pool {x.shape} to {sizes}.")
             return pool(x if kind == "max" else require_float(name, x), sizes)
 

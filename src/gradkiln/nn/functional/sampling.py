@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
-import numpy as np
-
-from gradkiln._dtypes import Array, arithmetic_type, float64
+from gradkiln._dtypes import arithmetic_type, float64
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.nn.functional.activation import hardtanh
 from gradkiln.ops.indexing import take
 from gradkiln.ops.resizing import CUBIC_SLOPE, cubic_kernel
+from gradkiln.ops.tables import Table
+from gradkiln.sizes.dims import is_one, larger
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.functions import stack, where
 from gradkiln.tensors.shapes import whole_numbers
@@ -47,8 +47,8 @@ def linear_taps(coords: Tensor) -> Taps:
 def _apply_padding(coords: Tensor, size: int, padding: str, aligned: bool) -> Tensor:
     if padding == "zeros":
         return coords
-    low, span = (0, size - 1) if aligned else (-0.5, size)
-    if padding == "reflection" and span:
+    low, span = (0, larger(size - 1, 1)) if aligned else (-0.5, size)
+    if padding == "reflection" and not (aligned and is_one(size)):
         periods = ((coords.detach() - low) / (2 * span)).round()
         coords = (coords - low - periods * (2 * span)).abs() + low
     return hardtanh(coords, 0, size - 1)  # As in PyTorch, a point on the border itself gets no gradient.
@@ -101,21 +101,26 @@ def grid_sample(
     return sample_on_grid("grid_sample", x, points, mode, padding_mode, bool(align_corners))
 
 
-def pixel_centres(size: int, aligned: bool) -> Array:
+def _pixel_centres(size: int, aligned: bool, single_pixel: int) -> Table:
     """Return the coordinates of the pixels along one axis, on the scale of a grid."""
-    return np.linspace(-1, 1, size) if aligned else (2 * np.arange(size) + 1) / size - 1
+    if not aligned:
+        return (2 * Table.arange(size) + 1) / size - 1
+    return Table.of(size).equals(1).select(single_pixel, 2 * Table.arange(size) / larger(size - 1, 1) - 1)
 
 
-def transformed_grid(name: str, theta: Tensor, shape: Sequence[int], aligned: Sequence[bool]) -> Tensor:
-    """Compute `affine_grid`, given for each spatial axis whether its corners are aligned."""
-    sizes = shape[2:]
-    if len(sizes) not in (2, 3) or min(shape) < 0 or theta.shape != (shape[0], len(sizes), len(sizes) + 1):
+def transformed_grid(name: str, theta: Tensor, shape: Sequence[int], aligned: bool, single_pixel: int) -> Tensor:
+    """Compute `affine_grid`. With aligned corners, an axis of one pixel has the coordinate `single_pixel`."""
+    sizes, axes = shape[2:], len(shape) - 2
+    if axes not in (2, 3) or any(size < 0 for size in shape) or theta.shape != (shape[0], axes, axes + 1):
         raise ShapeError(f"{name} cannot make a grid for {tuple(shape)} from matrices of shape {theta.shape}.")
-    lines = map(pixel_centres, sizes, aligned)
-    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(sizes)], -1)
+    # A point has the coordinates from the last axis to the first, and then a 1.
+    points = Table.of(1.0)
+    for axis, size in enumerate(sizes):
+        line = _pixel_centres(size, aligned, single_pixel).unsqueezed(axes - axis)
+        points = Table.arange(axes + 1).equals(axes - 1 - axis).select(line, points)
     wide = theta.to(arithmetic_type(theta.dtype))
-    moved = wide.new_tensor(points.reshape(math.prod(sizes), len(sizes) + 1)) @ wide.mT
-    return moved.reshape(shape[0], *sizes, len(sizes)).to(theta.dtype)
+    moved = apply(lambda: points.reshape([math.prod(sizes), axes + 1]).node(wide.dtype)) @ wide.mT
+    return moved.reshape(shape[0], *sizes, axes).to(theta.dtype)
 
 
 def affine_grid(theta: TensorLike, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -126,5 +131,4 @@ def affine_grid(theta: TensorLike, size: Sequence[int], align_corners: bool | No
     matrices, shape = as_tensor(theta), whole_numbers("size", [size])
     if not matrices.is_floating_point():
         raise DTypeError(f"affine_grid needs float matrices, but they are {matrices.dtype}.")
-    # A single pixel lies in the middle either way.
-    return transformed_grid("affine_grid", matrices, shape, [bool(align_corners) and n > 1 for n in shape[2:]])
+    return transformed_grid("affine_grid", matrices, shape, bool(align_corners), single_pixel=0)

@@ -49,8 +49,8 @@ def max_unpool(
     usual = tuple((outputs - 1) * step + width - 2 * pad for outputs, step, width, pad in geometry)
     sizes = usual if output_size is None else whole_numbers("output_size", [output_size])
     sizes = sizes[-axes:] if len(sizes) == x.ndim else sizes
-    fits = len(sizes) == axes and all(abs(a - b) < step for a, b, step in zip(sizes, usual, strides, strict=True))
-    if not fits or min(sizes) < 1:
+    fits = len(sizes) == axes and all(-step < a - b < step for a, b, step in zip(sizes, usual, strides, strict=True))
+    if not fits or any(size < 1 for size in sizes):
         raise ArgumentError(f"{name} needs a positive output size less than {strides} from {usual}, but got {sizes}.")
     return write_to_planes(x, as_tensor(indices), sizes)
 

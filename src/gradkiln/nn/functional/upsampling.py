@@ -9,9 +9,10 @@ from gradkiln.graph.node import Node
 from gradkiln.jit.layers import replaceable
 from gradkiln.nn.functional.arguments import PerAxis, per_axis
 from gradkiln.ops.adaptive_pooling import adaptive_average_pool
-from gradkiln.ops.resizing import FILTERS, filtered, interpolated, nearest_positions, slices_at
+from gradkiln.ops.resizing import FILTERS, filtered, interpolated, nearest
 from gradkiln.ops.views import permute, reshape
 from gradkiln.ops.window import axis_names
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.tensors.shapes import require_float, whole_numbers
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 
@@ -37,7 +38,8 @@ def _factors(scale_factor: float | Sequence[float], axes: int) -> list[float]:
             "scale_factor decides a shape, so it cannot be a tensor or a float argument of a compiled function. "
             "Use a constant, or pass size instead."
         )
-    factors = list(map(float, scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * axes))
+    given = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * axes
+    factors = [factor if is_dynamic(factor) else float(factor) for factor in given]
     if len(factors) != axes or not all(0 < factor < math.inf for factor in factors):
         raise ArgumentError(f"scale_factor takes one positive number or {axes}, but got {scale_factor}.")
     return factors
@@ -82,26 +84,22 @@ def resize(
     x: Tensor, sizes: Shape, factors: Sequence[float | None], mode: str, align_corners: bool, antialias: bool
 ) -> Tensor:
     """Resize to `sizes`. An axis with a factor has its samples spaced by that, and not by the ratio of its sizes."""
-    old_sizes = x.shape[2:]
-    if min(*old_sizes, *sizes) < 1:
+    if any(size < 1 for size in (*x.shape[2:], *sizes)):
         raise ShapeError(f"interpolate cannot resize {x.shape} to {sizes}.")
-    steps = [1 / factor if factor else old / new for old, new, factor in zip(old_sizes, sizes, factors, strict=True)]
+    factors = [factor or None for factor in factors]
 
     def function(x: Node) -> Node:
         if mode == "area":
             return adaptive_average_pool(require_float(f"the mode {mode!r}", x), sizes)
         if antialias or mode in _MODE_AXES:
             require_float(f"the mode {mode!r}", x)
-            for axis, (new, step) in enumerate(zip(sizes, steps, strict=True), 2):
+            for axis, (new, factor) in enumerate(zip(sizes, factors, strict=True), 2):
                 if antialias:
-                    x = filtered(x, axis, new, step, align_corners=align_corners, mode=mode)
+                    x = filtered(x, axis, new, factor, align_corners=align_corners, mode=mode)
                 else:
-                    x = interpolated(x, axis, new, step, align_corners=align_corners, cubic=mode == "bicubic")
+                    x = interpolated(x, axis, new, factor, align_corners=align_corners, cubic=mode == "bicubic")
             return x
-        sources = nearest_positions(old_sizes, sizes, steps, x.dtype, centred=mode != "nearest")
-        for axis, positions in enumerate(sources, 2):
-            x = slices_at(x, axis, positions)
-        return x
+        return nearest(x, sizes, factors, centred=mode != "nearest")
 
     return apply(function, x)
 

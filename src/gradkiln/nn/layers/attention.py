@@ -14,6 +14,7 @@ from gradkiln.nn.layers.linear import Linear
 from gradkiln.nn.module import Module
 from gradkiln.ops.window import outputs_last
 from gradkiln.runtime.device import Device
+from gradkiln.sizes.dims import same, same_shape
 from gradkiln.tensors.creation import ones, zeros
 from gradkiln.tensors.functions import cat, where
 from gradkiln.tensors.parameter import Parameter
@@ -28,7 +29,10 @@ def _projection_weight(outputs: int, inputs: int) -> Parameter:
 
 def _additive_mask(name: str, mask: TensorLike, shapes: list[tuple[int, ...]]) -> Tensor:
     mask = as_tensor(mask)
-    if mask.shape not in shapes:
+    # Comparing run-time sizes that differ leaves a guard, so an exact match is looked for first.
+    if not any(same_shape(mask.shape, x) for x in shapes) and mask.shape not in (
+        x for x in shapes if len(x) == mask.ndim
+    ):
         choices = " or ".join(map(str, dict.fromkeys(shapes)))
         raise ShapeError(f"{name} must have shape {choices}, but has {mask.shape}.")
     if not (mask.dtype == boolean or mask.is_floating_point()):
@@ -109,9 +113,10 @@ class MultiheadAttention(Module):
         if is_causal and extra_keys and attn_mask is None:
             attn_mask = ones(queries, keys, dtype=boolean).triu(1)
         if attn_mask is not None:
-            shapes = [(*lead, queries, keys) for lead in ((), (1,), (batch * self.num_heads,))]
+            shapes = [(*lead, queries, keys) for lead in ((), (batch * self.num_heads,), (1,))]
             mask = _additive_mask("attn_mask", attn_mask, shapes)
-            mask = mask.unflatten(0, (batch, self.num_heads)) if mask.shape == shapes[2] else mask
+            if mask.ndim == 3 and same(mask.shape[0], batch * self.num_heads):
+                mask = mask.unflatten(0, (batch, self.num_heads))
             # As in PyTorch, `is_causal` stands in for the mask, unless something else needs the mask's values.
             if not is_causal or extra_keys or need_weights or key_padding_mask is not None:
                 masks.append(mask)

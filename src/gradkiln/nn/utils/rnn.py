@@ -1,11 +1,16 @@
 """Padding of sequences, as in `torch.nn.utils.rnn`. There are no packed sequences: layers take `lengths=`."""
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import NoReturn
 
 from gradkiln._errors import ArgumentError, ShapeError, UsageError
-from gradkiln.tensors.functions import cat, stack
-from gradkiln.tensors.tensor import Tensor, TensorLike, as_tensor
+from gradkiln.graph.node import Node
+from gradkiln.ops import elementwise as ew
+from gradkiln.ops.padding import surrounded
+from gradkiln.sizes.dims import larger
+from gradkiln.tensors.functions import stack
+from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 
 __all__ = ["pad_sequence"]
 
@@ -30,13 +35,13 @@ def pad_sequence(
         raise ArgumentError("pad_sequence needs at least one sequence.")
     if any(not x.ndim or x.shape[1:] != tensors[0].shape[1:] for x in tensors):
         raise ShapeError(f"sequences may differ only along axis 0, but the shapes are {[x.shape for x in tensors]}.")
-    longest = max(map(len, tensors))
+    longest = reduce(larger, (x.shape[0] for x in tensors))
 
-    def padded(x: Tensor) -> Tensor:
-        padding = x.new_full((longest - len(x), *x.shape[1:]), padding_value)
-        return cat([x, padding] if padding_side == "right" else [padding, x])
+    def padded(x: Node, value: ew.Operand) -> Node:
+        starts = [longest - x.shape[0] if padding_side == "left" else 0] + [0] * (len(x.shape) - 1)
+        return surrounded(x, (longest, *x.shape[1:]), starts, ew.converted(value, x.dtype))
 
-    return stack([x if len(x) == longest else padded(x) for x in tensors], 0 if batch_first else 1)
+    return stack([apply(padded, x, padding_value, widen=False) for x in tensors], 0 if batch_first else 1)
 
 
 def refuse_packed(input: object) -> None:

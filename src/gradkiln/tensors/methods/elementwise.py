@@ -10,6 +10,8 @@ from gradkiln.ops import elementwise as ew, transcendental as fn
 from gradkiln.ops.indexing import out_of_range
 from gradkiln.ops.remainder import div_rem
 from gradkiln.ops.views import detach
+from gradkiln.sizes.dims import is_dynamic
+from gradkiln.sizes.symbolic import traced_value
 from gradkiln.tensors.context import active
 from gradkiln.tensors.shapes import require_float
 
@@ -35,7 +37,9 @@ def clamped(x: Node, low: ew.Operand | None, high: ew.Operand | None) -> Node:
         low = ew.where(ew.equal(low, high), detach(low), low)  # PyTorch gives `low` no gradient if it equals `high`.
     result = ew.clamp(x, low, high)
     for bound in (low, high):
-        if bound is not None and (bound.dtype.kind == "f" if isinstance(bound, Node) else math.isnan(bound)):
+        if bound is not None and (
+            bound.dtype.kind == "f" if isinstance(bound, Node) else math.isnan(traced_value(bound))
+        ):
             result = ew.where(ew.not_equal(bound, bound), bound, result)
     return result
 
@@ -51,6 +55,8 @@ def rounded(decimals: int, x: Node) -> Node:
 def interpolated(start: Node, end: ew.Operand, weight: ew.Operand) -> Node:
     """Interpolate from the nearer end, so that weights of 0 and 1 give the ends exactly."""
     difference = ew.sub(end, start)
+    if is_dynamic(weight):
+        weight = ew.converted(weight, difference.dtype)
     if not isinstance(weight, Node):
         origin, share = (start, weight) if abs(weight) < 0.5 else (end, weight - 1)
         return ew.add(origin, ew.mul(share, difference))

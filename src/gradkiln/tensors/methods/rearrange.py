@@ -18,7 +18,8 @@ from gradkiln.ops.ordering import cumsum
 from gradkiln.ops.promotion import common_shape, common_type
 from gradkiln.ops.reduction import kept_shape
 from gradkiln.ops.scatter_reduce import REDUCTIONS, scatter_reduce
-from gradkiln.sizes.ranges import length_of, whole
+from gradkiln.sizes.dims import is_dynamic, larger
+from gradkiln.sizes.ranges import counted, length_of, whole
 from gradkiln.tensors import indexing
 from gradkiln.tensors.context import active
 
@@ -128,6 +129,21 @@ def triangle(keeps: Callable[[Node, int], Node], diagonal: int, x: Node) -> Node
     if len(x.shape) < 2:
         raise ShapeError(f"a triangle needs at least 2 dimensions, but the shape is {x.shape}.")
     return ew.where(keeps(ew.sub(iota(x.shape[-2:], 1), iota(x.shape[-2:], 0)), diagonal), x, fill(0, (), x.dtype))
+
+
+def diagonal_matrix(diagonal: int, x: Node) -> Node:
+    size = x.size + larger(diagonal, -diagonal)
+    row, shape = views.embed(x, (size,), [larger(diagonal, 0)], [1]), (size, size)
+    return ew.where(ew.equal(ew.sub(iota(shape, 1), iota(shape, 0)), diagonal), row, fill(0, (), x.dtype))
+
+
+def rolled(dim: int, amount: int, x: Node) -> Node:
+    axis = views.wrap_axis(dim, len(x.shape))
+    size = x.shape[axis]
+    cut = -amount % larger(size, 1)
+    if is_dynamic(size, cut):  # The part on either side of the cut may be empty, which a run-time size cannot be.
+        return views.take_range(concatenate([x, x], axis), axis, counted(cut, size))
+    return concatenate([views.take_range(x, axis, part) for part in (range(cut, size), range(cut))], axis)
 
 
 def concatenated(parts: Sequence[Node], dim: int) -> Node:

@@ -9,7 +9,7 @@ from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew, reduction
 from gradkiln.ops.batch_split import refuse_across_batch, splitting
 from gradkiln.ops.indexing import gather
-from gradkiln.ops.normalization import moments, softmax
+from gradkiln.ops.normalization import corrected, moments, softmax
 from gradkiln.ops.ordering import cumsum, prefix_scan
 from gradkiln.ops.special.elementary import Logaddexp
 from gradkiln.ops.views import detach, reshape, wrap_axis
@@ -55,7 +55,7 @@ def variance(x: Node, axes: list[int], correction: float) -> Node:
         if isinstance(terms := reduction.count_of_terms(centred, axes), Node):
             freedom = ew.sub(terms, correction)
             return ew.mul(spread, ew.where(ew.less(0, freedom), ew.div(terms, freedom), math.nan))
-    return ew.mul(spread, size / (size - correction) if size > correction else math.inf)
+    return corrected(spread, size, correction)
 
 
 def position_of_extreme(kind: reduction.Kind, x: Node, dim: int | None, keepdim: bool) -> Node:

@@ -15,6 +15,7 @@ from gradkiln.ops.ordering import argsort
 from gradkiln.ops.promotion import common_type
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import detach, overwrite, reshape, wrap_axis
+from gradkiln.sizes.dims import is_always_at_most
 from gradkiln.tensors.indexing import checked
 
 # Up to this many candidates, comparing with each is quicker than sorting them.
@@ -90,7 +91,7 @@ def searched(right: bool, sequence: Node, values: ew.Operand, sorter: Node | Non
 def is_among(elements: ew.Operand, candidates: ew.Operand) -> Node:
     dtype = common_type([elements, candidates])
     x, table = ew.converted(elements, dtype), _flat(ew.converted(candidates, dtype))
-    if table.size <= _MAX_COMPARED:
+    if is_always_at_most(table.size, _MAX_COMPARED):
         matches = ew.cast(ew.equal(reshape(x, (x.size, 1)), table), int64)
         return reshape(ew.cast(reduce("sum", matches, [1]), boolean), x.shape)
     # NaN equals nothing, and would lead the bisection astray, so the smallest candidate takes its place.

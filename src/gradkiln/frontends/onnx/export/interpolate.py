@@ -84,8 +84,8 @@ def _nearest(x: Tensor, y: Tensor, factors: Sequence[float] | None, centred: boo
 
 def _only_repeats(olds: Shape, sizes: Shape, factors: Sequence[float] | None, centred: bool) -> bool:
     """Return whether nearest-neighbour resizing repeats every pixel the same number of times."""
-    steps = np.divide(olds, sizes) if factors is None else np.divide(1, factors)
-    found = nearest_positions(olds, sizes, steps.tolist(), float32, centred=centred)
+    tables = nearest_positions(olds, sizes, factors or [None] * len(olds), float32, centred=centred)
+    found = [np.asarray(table.array()) for table in tables]
     return all(np.array_equal(x, np.arange(old).repeat(len(x) // old)) for old, x in zip(olds, found, strict=True))
 
 

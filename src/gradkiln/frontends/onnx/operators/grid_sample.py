@@ -23,7 +23,7 @@ def grid_sample(call: OpCall, x: Tensor, grid: Tensor) -> Tensor:
 @operator("AffineGrid")
 def affine_grid(call: OpCall, theta: Tensor, size: Tensor) -> Tensor:
     shape = call.integers(size)
-    return sampling.transformed_grid("AffineGrid", theta, shape, [bool(call["align_corners"])] * len(shape[2:]))
+    return sampling.transformed_grid("AffineGrid", theta, shape, bool(call["align_corners"]), single_pixel=-1)
 
 
 def _bins(call: OpCall, start: Tensor, end: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -63,7 +63,7 @@ def _classification_loss(
     by_class = isinstance(loss_weight, Node) and len(loss_weight.shape) == len(x.shape)
     class_factor = broadcast_weight(name, "loss_weight", loss_weight, x) if by_class and loss_weight else None
     if len(x.shape) == 1:
-        is_probabilities = target.shape == x.shape and target.dtype.kind == "f"
+        is_probabilities = target.dtype.kind == "f" and target.shape == x.shape
         x, target = reshape(x, (1, x.size)), reshape(target, (1, target.size) if is_probabilities else (target.size,))
     classes = x.shape[1]
     epsilon = ew.converted(smoothing, x.dtype)

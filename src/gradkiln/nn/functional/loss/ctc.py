@@ -6,7 +6,7 @@ suffixes (beta). Together they give the gradient, so autodiff never goes through
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,7 +18,9 @@ from gradkiln.nn.functional.loss.common import reduce_loss, require_reduction
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.indexing import Scatter, as_indices, gather, out_of_range, take
 from gradkiln.ops.transcendental import log1p
-from gradkiln.ops.views import Identity, detach, expand, reshape
+from gradkiln.ops.views import Identity, detach, expand, reshape, take_range
+from gradkiln.sizes.dims import smaller
+from gradkiln.sizes.ranges import whole
 from gradkiln.tensors.context import active, compiling, gradients_enabled
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.functions import cat, stack, where
@@ -29,13 +31,13 @@ from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 _Pair = tuple[Tensor, Tensor]
 
 
-def _require_within(values: Tensor, low: int, high: int, message: str) -> None:
-    """Stop the run, before it writes any state, if a value is outside `low..high`. That value fills {} in `message`."""
+def _require_within(values: Tensor, low: int, high: int, message: Callable[[int], str]) -> None:
+    """Stop the run, before it writes any state, if a value is outside `low..high`. `message` is given that value."""
     place = user_place()
 
     def check(x: Node) -> Node:
         if x.size:
-            active().checks.append(out_of_range(x, low, high + 1, lambda bad: RangeError(message.format(bad), place)))
+            active().checks.append(out_of_range(x, low, high + 1, lambda bad: RangeError(message(bad), place)))
         return x
 
     apply(check, values)
@@ -52,25 +54,32 @@ def _as_lengths(what: str, values: TensorLike, batch: int, limit: int, unit: str
     lengths = _as_integers(what, values)
     if lengths.numel() != batch:
         raise ShapeError(f"ctc_loss needs {what} for each of {batch} sequences, but they have shape {lengths.shape}.")
-    _require_within(lengths, 0, limit, f"{what} must lie between 0 and the {limit} {unit}, but one is {{}}.")
+    _require_within(
+        lengths, 0, limit, lambda bad: f"{what} must lie between 0 and the {limit} {unit}, but one is {bad}."
+    )
     return lengths.reshape(batch)
 
 
 def _padded_labels(targets: Tensor, lengths: Tensor, steps: int, classes: int, blank: int) -> Tensor:
     """Return the targets as (batch, 1 + width + 1): each starts with a blank, and is padded with blanks."""
     size = targets.shape[-1]
-    message = f"ctc_loss got the label {{}}, but with {classes} classes labels must lie in 0..{classes - 1}."
+
+    def message(label: int) -> str:
+        return f"ctc_loss got the label {label}, but with {classes} classes labels must lie in 0..{classes - 1}."
+
+    def mismatch(total: int) -> str:
+        return f"targets holds {size} concatenated labels, but target_lengths add up to {total}."
+
     # Targets are truncated to `steps` labels. Each label needs its own step, so a longer one has no alignment anyway.
-    positions = arange(min(size, steps))
+    positions = arange(smaller(size, steps))
     if targets.ndim == 2:
         _require_within(where(arange(size) < lengths[:, None], targets, blank), 0, classes - 1, message)
-        labels = targets[:, : len(positions)]
+        labels = apply(lambda x: take_range(x, 1, whole(positions.numel())), targets)
     else:
-        mismatch = f"targets holds {size} concatenated labels, but target_lengths add up to {{}}."
         _require_within(lengths.sum(), size, size, mismatch)
         _require_within(targets, 0, classes - 1, message)
         labels = apply(partial(take, axis=0), targets, (lengths.cumsum(0) - lengths)[:, None] + positions)
-    edge = lengths.new_full((len(lengths), 1), blank, dtype=int64)
+    edge = lengths.new_full((lengths.shape[0], 1), blank, dtype=int64)
     return cat([edge, where(positions < lengths[:, None], labels, blank), edge], 1)
 
 
@@ -85,7 +94,7 @@ def _log_add(first: Tensor, second: Tensor) -> Tensor:
 def _entering_gaps(state: _Pair, reverse: bool = False) -> Tensor:
     """Sum the paths that enter each gap: from the gap itself, or from the label that follows the previous gap."""
     gaps, labels = state
-    log_zero = labels.new_full((len(labels), 1), -math.inf)
+    log_zero = labels.new_full((labels.shape[0], 1), -math.inf)
     return _log_add(gaps, cat([labels[:, 1:], log_zero] if reverse else [log_zero, labels[:, :-1]], 1))
 
 
@@ -200,7 +209,7 @@ def ctc_loss(
     steps, batch, classes = scores.shape
     if not 0 <= blank < classes:
         raise RangeError(f"blank is {blank}, but with {classes} classes it must lie in 0..{classes - 1}.")
-    if labels.ndim != 1 and (labels.ndim != 2 or len(labels) != batch):
+    if labels.ndim != 1 and (labels.ndim != 2 or labels.shape[0] != batch):
         raise ShapeError(
             f"ctc_loss expects targets of ({batch}, labels), or all concatenated, but got {labels.shape}.\n"
             f"  log_probs  {given.shape}  read as (steps, {'batch, ' if given.ndim == 3 else ''}classes)"

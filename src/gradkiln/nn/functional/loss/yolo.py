@@ -15,7 +15,8 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.normalization import softmax
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.transcendental import softplus
-from gradkiln.ops.views import detach, reshape, take_ranges
+from gradkiln.ops.views import detach, reshape, take_range
+from gradkiln.sizes.ranges import between
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 
 _FIELD_AXIS = 2
@@ -34,7 +35,7 @@ class _Boxes(NamedTuple):
 
 
 def _fields(x: Node, start: int, stop: int) -> Node:
-    return take_ranges(x, [range(start, stop) if axis == _FIELD_AXIS else range(n) for axis, n in enumerate(x.shape)])
+    return take_range(x, _FIELD_AXIS, between(start, stop))
 
 
 def _split(x: Node, anchors: int) -> _Boxes:

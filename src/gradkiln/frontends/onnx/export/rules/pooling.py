@@ -161,7 +161,7 @@ def _overlap(lowered: ValueMap, node: AlignedNode) -> OnnxValue | None:
 def _window_counts(windows: Sequence[Window], with_padding: bool) -> Array:
     def along(w: Window) -> Array:
         low, high = (-w.before, w.size + w.after) if with_padding else (0, w.size)
-        return np.sum((low <= w.positions()) & (w.positions() < high), 1)
+        return np.sum(np.asarray(((w.positions() >= low) & (w.positions() < high)).array()), 1)
 
     return reduce(np.multiply.outer, map(along, windows))
 
