@@ -12,6 +12,7 @@ from gradkiln.frontends.onnx.interpreter import TensorOrArray
 from gradkiln.frontends.onnx.parsed_model import ValueInfo
 from gradkiln.ops.elementwise import cast
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.dims import same
 from gradkiln.tensors.host import as_array
 from gradkiln.tensors.tensor import Tensor, apply, as_tensor
 
@@ -92,12 +93,15 @@ def check_input(declared: ValueInfo, given: Any, retyped: tuple[DType, DType] | 
 
 
 def batch_mismatch(inputs: Sequence[ValueInfo], values: Sequence[TensorOrArray]) -> tuple[int, int] | None:
-    """Return the file's fixed batch size and the given one if they differ, and otherwise None."""
-    changes = {
+    """Return the file's fixed batch size and the given one if they may differ, and otherwise None."""
+    pairs = [
         (declared.shape[0], value.shape[0])
         for declared, value in zip(inputs, values, strict=True)
-        if declared.shape and isinstance(declared.shape[0], int) and declared.shape[0] != value.shape[0]
-    }
-    if len(changes) > 1:
+        if declared.shape and isinstance(declared.shape[0], int) and not same(declared.shape[0], value.shape[0])
+    ]
+    # A run-time batch need not be compared with the file's, since replacing a size by itself changes nothing.
+    if any(pair != pairs[0] for pair in pairs):
+        pairs = [(fixed, given) for fixed, given in pairs if fixed != given]
+    if any(pair != pairs[0] for pair in pairs):
         raise ShapeError(f"the model's inputs must have one batch size, but are {[x.shape for x in values]}.")
-    return next(iter(changes), None)
+    return next(iter(pairs), None)

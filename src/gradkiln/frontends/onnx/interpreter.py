@@ -18,17 +18,23 @@ from gradkiln.frontends.onnx.proto.data_types import code_of
 from gradkiln.frontends.onnx.proto.inliner import body_of, instantiate, opsets_of
 from gradkiln.frontends.onnx.proto.reader import InvalidModel
 from gradkiln.frontends.onnx.registry import OPERATORS, SURROGATES, Implementation, NotConstant, OpCall, as_exact_tensor
+from gradkiln.frontends.onnx.size_arithmetic import Scalar, is_plain, resolved
+from gradkiln.frontends.onnx.size_folding import SizeFolder, integer_array, is_short
 from gradkiln.frontends.onnx.straight_through import CASTS, SAME_ON_FLOATS, data_slots, shadow_name, with_gradient_of
+from gradkiln.graph.concrete import concrete_copies
 from gradkiln.graph.graph import Input
 from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import ancestors
 from gradkiln.graph.recurrence import Scopes
 from gradkiln.jit.layers import call_layer
 from gradkiln.ops.elementwise import cast
-from gradkiln.tensors.context import Trace, compiling, recording
+from gradkiln.sizes.dims import is_dynamic, same_shape
+from gradkiln.sizes.symbolic import Symbolic
+from gradkiln.tensors.context import Trace, active, compiling, recording
 from gradkiln.tensors.tensor import Tensor, apply
 
-# While a model is traced, a tensor is a run-time value and an array is a compile-time constant.
+# While a model is traced, a tensor is a run-time value and an array is a compile-time constant. A shape that has
+# run-time sizes is a tensor.
 TensorOrArray: TypeAlias = Tensor | Array
 Scope: TypeAlias = MutableMapping[str, TensorOrArray]
 Operands: TypeAlias = Sequence[TensorOrArray | None]
@@ -47,11 +53,13 @@ class Interpreter:
     training: bool | None
     # The file's float type and the module's, if the module has been converted to another one.
     retyped: tuple[DType, DType] | None = None
-    # The file's fixed batch size and the actual one, if they differ.
+    # The file's fixed batch size and the actual one, if they may differ.
     rebatched: tuple[int, int] | None = None
     # The weights and the tensors computed from them alone. Their first axis is never the batch.
     unbatched: Collection[str] = ()
     flow: GradientFlow = field(default_factory=GradientFlow)
+    # This is None if all the inputs have fixed shapes.
+    sizes: SizeFolder | None = None
     # The rank of each node output whose stored shape was changed to the actual batch size.
     adapted: dict[str, int] = field(default_factory=dict)
     _prefix: str = field(default_factory=current_layer.get)
@@ -125,10 +133,10 @@ class Interpreter:
             return self._run_function_body(node, operands)
         operands, slot = list(operands), SHAPE_INPUTS.get(node.op_type)
         if self.rebatched and slot is not None and slot < len(operands) and node.inputs[0] not in self.unbatched:
-            shape = _rebatched_shape(operands[0], operands[slot], *self.rebatched)
+            shape = self._rebatched_shape(operands[0], operands[slot], *self.rebatched)
             if shape is not None:
-                operands[slot] = shape
-                self.adapted[node.outputs[0]] = shape.size
+                operands[slot] = integer_array(shape, (len(shape),))
+                self.adapted[node.outputs[0]] = len(shape)
         folds = implementation.folds and not any(isinstance(x, Tensor) for x in operands)
         with recording(Trace(eager=True) if folds else None):
             tensors = [None if x is None else as_exact_tensor(x) for x in operands]
@@ -138,11 +146,40 @@ class Interpreter:
                 return self.run(graph, [constants.get(id(x), x) for x in inputs], values)
 
             known = partial(_constant_value, node, constants)
+
+            def numbers(operand: TensorOrArray) -> list[Any]:
+                elements = None if id(operand) in constants else self._elements(operand)
+                return known(operand).ravel().tolist() if elements is None else list(map(resolved, elements))
+
             wanted = [bool(name) for name in node.outputs]
-            call = OpCall(node.op_type, node.version, node.attributes, wanted, self.training, known, run)
+            call = OpCall(node.op_type, node.version, node.attributes, wanted, self.training, numbers, known, run)
             found = implementation.function(call, *tensors)
             results = [found] if isinstance(found, Tensor | np.ndarray | np.generic) else found
-            return [None if x is None else _finish_result(x, constants, folds) for x in results]
+            finished = [None if x is None else _finish_result(x, constants, folds) for x in results]
+            return list(map(self._constant_if_plain, finished)) if implementation.folds else finished
+
+    def _elements(self, value: TensorOrArray | None) -> list[Scalar] | None:
+        """Return the elements of a tensor that is computed from shapes alone, and None for any other value."""
+        if self.sizes is None or not isinstance(value, Tensor) or not is_short(value.numel()):
+            return None
+        return self.sizes.elements(value._as_node(active()))
+
+    def _constant_if_plain(self, value: TensorOrArray | None) -> TensorOrArray | None:
+        """Turn a tensor that holds only the fixed parts of shapes into the constant that it is for fixed shapes."""
+        elements = self._elements(value)
+        if value is None or elements is None or not all(map(is_plain, elements)):
+            return value
+        return np.array(elements, value.dtype).reshape(value.shape)
+
+    def _rebatched_shape(
+        self, data: TensorOrArray | None, shape: TensorOrArray | None, fixed: int, batch: int
+    ) -> list[int] | None:
+        """Return `shape` with the exported batch size replaced by the actual one, or None if it holds none."""
+        if not (isinstance(data, Tensor) and same_shape(data.shape[:1], (batch,))):
+            return None
+        elements = shape.ravel().tolist() if isinstance(shape, np.ndarray) else self._elements(shape)
+        is_fixed = elements and is_plain(elements[0]) and elements[0] == fixed
+        return [batch, *map(resolved, elements[1:])] if elements and is_fixed else None
 
     def _run_function_body(self, node: ParsedNode, operands: Operands) -> Operands:
         schema = node.schema
@@ -180,7 +217,9 @@ def _finish_result(result: Any, constants: dict[int, Array], folded: bool) -> Te
 
 
 def _type_of(value: TensorOrArray | None) -> TypeProto:
-    return TypeProto() if value is None else helper.make_tensor_type_proto(code_of(value.dtype), value.shape)
+    if value is None:
+        return TypeProto()
+    return helper.make_tensor_type_proto(code_of(value.dtype), [None if is_dynamic(n) else n for n in value.shape])
 
 
 def _constant_value(node: ParsedNode, constants: dict[int, Array], operand: TensorOrArray) -> Array:
@@ -194,11 +233,8 @@ def _constant_value(node: ParsedNode, constants: dict[int, Array], operand: Tens
     sources = [x for x in ancestors([traced]) if isinstance(x.op, Input)]
     if (sources and traced.size) or Scopes().of(traced):
         raise NotConstant(node.op_type, sources)
-    return evaluate([traced], {})[0] if traced.size else np.zeros(traced.shape, traced.dtype)
-
-
-def _rebatched_shape(data: TensorOrArray | None, shape: TensorOrArray | None, fixed: int, batch: int) -> Array | None:
-    """Return `shape` with the exported batch size replaced by the actual one, or None if it holds no batch size."""
-    if not (isinstance(data, Tensor) and isinstance(shape, np.ndarray) and data.shape[:1] == (batch,)):
-        return None
-    return np.array([batch, *shape[1:]], shape.dtype) if shape.size and shape[0] == fixed else None
+    if not traced.size:
+        return np.zeros(traced.shape, traced.dtype)
+    if any(x.uses_sizes for x in ancestors([traced])):
+        traced = concrete_copies([traced], Symbolic.needed)[traced]
+    return evaluate([traced], {})[0]

@@ -22,8 +22,11 @@ from gradkiln.frontends.onnx.parsed_model import ParsedModel, parse_model, repor
 from gradkiln.frontends.onnx.proto.reader import read_model
 from gradkiln.frontends.onnx.registry import NotConstant, as_exact_tensor
 from gradkiln.frontends.onnx.serializer import to_proto
+from gradkiln.frontends.onnx.size_folding import SizeFolder
 from gradkiln.nn.module import Module
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.dims import is_dynamic
+from gradkiln.sizes.symbolic import traced_value
 from gradkiln.tensors.context import active, compiling
 from gradkiln.tensors.parameter import Parameter
 from gradkiln.tensors.tensor import Tensor
@@ -140,15 +143,16 @@ class OnnxModule(Module):
         stored = {**parsed.arrays, **weights}
         unbatched = parsed.graph.computed_from(stored) if rebatched else ()
         training = None if self._file_decides_mode else self.training
-        interpreter = Interpreter(training, retyped, rebatched, unbatched, self._model.flow)
+        sizes = SizeFolder() if any(is_dynamic(*x.shape) for x in inputs) else None
+        interpreter = Interpreter(training, retyped, rebatched, unbatched, self._model.flow, sizes)
         try:
             results = interpreter.run(parsed.graph, inputs, stored)
         except NotConstant as needed:
             raise self._with_inputs_named(needed, given) from None
         except ShapeError as error:
-            if rebatched:
-                sizes = f"The model was exported for batches of {rebatched[0]}, but got a batch of {rebatched[1]}."
-                error.args = (f"{error.args[0]}\n{sizes} Export it with a dynamic batch axis.",)
+            if rebatched and rebatched[0] != traced_value(rebatched[1]):
+                batches = f"The model was exported for batches of {rebatched[0]}, but got a batch of {rebatched[1]}."
+                error.args = (f"{error.args[0]}\n{batches} Export it with a dynamic batch axis.",)
             raise
         if rebatched:
             fixed, batch = rebatched

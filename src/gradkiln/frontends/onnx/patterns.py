@@ -10,15 +10,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradkiln._dtypes import DType, float64, int64, is_half
+from gradkiln.frontends.onnx.triangles import value_on_triangle
 from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.ops import elementwise as ew, transcendental as fn
 from gradkiln.ops.attention import MAX_CAUSAL_BIAS, AttentionOptions, attention
-from gradkiln.ops.constants import Constant, Fill, constant, fill, filled_with
+from gradkiln.ops.constants import SizeValue, constant, fill, filled_with
 from gradkiln.ops.matmul import Matmul, matmul
 from gradkiln.ops.normalization import Softmax, standardize
 from gradkiln.ops.reduction import Reduce, count
 from gradkiln.ops.views import Expand, Identity, Reshape, expand, reshape, swap_axes
+from gradkiln.sizes.dims import is_dynamic, is_one, same_shape
 
 # A match looks through at most this many nodes, which bounds the time spent on expressions that do not match.
 MAX_DEPTH = 12
@@ -80,6 +82,12 @@ def _constant_of(x: Node) -> float | None:
     return filled_with(x)
 
 
+def _size_of(x: Node) -> float | None:
+    while type(x.op) in (Expand, Reshape, Identity):
+        x = x.inputs[0]
+    return x.op.value if isinstance(x.op, SizeValue) else None
+
+
 def _split_constant(x: Node, op: ew.Elementwise) -> tuple[Node, float] | None:
     """If `x` is `op` of a tensor and a constant number, in either order, return the tensor and the number."""
     for other, number in _operand_orders(x) if x.op is op else ():
@@ -117,11 +125,14 @@ def _layer_norm(node: Node) -> Node | None:
 
 def _mean(x: Node) -> tuple[Node, tuple[int, ...]] | None:
     """If `x` is a mean, return its operand and its axes."""
-    total, factor = _scaled(_skip_expands(x)) or (x, 0)
+    quotient = _skip_expands(x)
+    size = _size_of(quotient.inputs[1]) if quotient.op is ew.div else None
+    total, factor = (_skip_casts(quotient.inputs[0]), 0) if size is not None else _scaled(quotient) or (x, 0)
     if not (isinstance(total.op, Reduce) and total.op.kind == "sum"):
         return None
     terms = _skip_casts(total.inputs[0])
-    is_mean = math.isclose(factor * count(terms, total.op.axes), 1, rel_tol=_tolerance(x))
+    length = count(terms, total.op.axes)
+    is_mean = size is length if is_dynamic(length) else math.isclose(factor * length, 1, rel_tol=_tolerance(x))
     return (terms, total.op.axes) if is_mean else None
 
 
@@ -206,7 +217,7 @@ def _attention(node: Node) -> Node | None:
     def by_head(x: Node) -> Node:
         return reshape(x, leading + x.shape[-2:])
 
-    causal_bias = _causal_bias(scores, weights.shape[-2:])
+    causal_bias = _causal_bias(scores)
     causal, is_infinite = causal_bias is not None, causal_bias == -math.inf
     bias, replaced = (fill(0, (), node.dtype), None) if causal else (scores.bias, scores.replaced)
     operands = [*map(by_head, (queries, swap_axes(keys), values, expand(bias, weights.shape)))]
@@ -230,7 +241,7 @@ def _is_nan_test(test: Node, x: Node) -> bool:
 
 def _skip_head_reshapes(x: Node) -> Node:
     """Skip reshapes that only join or split the batch and head axes."""
-    while isinstance(x.op, Reshape) and x.inputs[0].shape[-2:] == x.shape[-2:]:
+    while isinstance(x.op, Reshape) and same_shape(x.inputs[0].shape[-2:], x.shape[-2:]):
         x = _skip_casts(x.inputs[0])
     return x
 
@@ -246,7 +257,7 @@ def _unrounded_scores(x: Node, depth: int) -> _Scores | None:
         return _Scores(x, 1.0, fill(0, (), x.dtype))
     if not depth:
         return None
-    if isinstance(x.op, Reshape) and (source := x.inputs[0]).shape[-2:] == x.shape[-2:]:
+    if isinstance(x.op, Reshape) and same_shape((source := x.inputs[0]).shape[-2:], x.shape[-2:]):
         if (inner := _scores(source, depth - 1)) is None:
             return None
 
@@ -263,7 +274,7 @@ def _unrounded_scores(x: Node, depth: int) -> _Scores | None:
     if x.op in (ew.mul, ew.div):
         # A trained temperature, or any factor that is the same for all keys, can scale the queries instead.
         for product, factor in _operand_orders(x):
-            if type(product.op) is Matmul and (factor := _skip_expands(factor)).shape[-1:] in ((), (1,)):
+            if type(product.op) is Matmul and all(map(is_one, (factor := _skip_expands(factor)).shape[-1:])):
                 queries, keys = product.inputs
                 scaled_queries = ew.mul(queries, factor) if x.op is ew.mul else ew.div(queries, factor)
                 return _unrounded_scores(matmul(scaled_queries, keys), depth - 1)
@@ -293,22 +304,17 @@ def _skip_only_expands(x: Node) -> Node:
     return x
 
 
-def _causal_bias(scores: _Scores, shape: tuple[int, ...]) -> float | None:
+def _causal_bias(scores: _Scores) -> float | None:
     """If the bias is a constant causal mask, return its value above the diagonal, so the kernel may skip those keys.
 
     A value such as -10,000 or -1e9 does not hide a key, since a large score outweighs it. A magnitude of at least half
     the largest float counts as infinite, because a score that outweighs it is about to overflow.
     """
-    parts = [scores.bias] if scores.replaced is None else [scores.bias, scores.replaced]
-    leaves = (x for x in ancestors(parts) if not x.inputs)
-    if scores.bias.shape[-2:] != shape or not all(isinstance(x.op, Constant | Fill) for x in leaves):
+    masks = [] if scores.replaced is None else [scores.replaced]
+    if value_on_triangle(scores.bias, upper=False) != 0 or any(value_on_triangle(x, upper=False) != 0 for x in masks):
         return None
-    bias, *replaced = evaluate(parts, {})
-    future = np.triu(np.ones(shape, bool), 1)
-    if bias[..., ~future].any() or any((mask & ~future).any() for mask in replaced):
+    if (value := value_on_triangle(scores.bias, upper=True)) is None:
         return None
-    values = bias[..., future]
-    if (values <= np.finfo(bias.dtype).min / 2).all():
+    if value <= np.finfo(scores.bias.dtype).min / 2:
         return -math.inf
-    is_uniform = values.min() == values.max() and all((mask == future).all() for mask in replaced)
-    return float(values.max()) if is_uniform and values.max() <= MAX_CAUSAL_BIAS else None
+    return value if value <= MAX_CAUSAL_BIAS and all(value_on_triangle(x, upper=True) for x in masks) else None

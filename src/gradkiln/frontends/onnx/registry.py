@@ -1,5 +1,6 @@
 """The table of ONNX operator implementations, and the context that each receives."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -37,7 +38,10 @@ class OpCall:
     wanted: Sequence[bool]
     # The module's training flag, or None if the file alone decides, as in `Backend`.
     training: bool | None
-    # Returns an operand's values while tracing, or raises NotConstant. Use it only for operands that decide a shape.
+    # Returns an operand's elements while tracing, or raises NotConstant. Some may be run-time sizes. Use it only for
+    # operands that decide a shape.
+    numbers: Callable[[Tensor | Array], list[Any]]
+    # The same as an array, which makes constants of the run-time sizes in it.
     constant_value: Callable[[Tensor | Array], Array]
     # Runs a subgraph attribute on its inputs. Arrays are compile-time constants.
     run: Callable[[Any, Sequence[Tensor | Array]], list[Tensor | Array]]
@@ -52,7 +56,7 @@ class OpCall:
         return output < len(self.wanted) and self.wanted[output]
 
     def integers(self, operand: Tensor) -> list[int]:
-        return [int(value) for value in self.constant_value(operand).ravel()]
+        return [math.trunc(number) for number in self.numbers(operand)]
 
     def unsupported(self, what: str) -> UsageError:
         return UsageError(f"ONNX's {self.op_type} is not supported with {what}.")

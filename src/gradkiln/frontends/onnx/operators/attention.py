@@ -8,6 +8,7 @@ from gradkiln.frontends.onnx.operators.operands import named_type
 from gradkiln.frontends.onnx.registry import OpCall, as_exact_tensor, operator
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional.attention import attend
+from gradkiln.sizes.dims import is_one
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.functions import cat, stack, where
 from gradkiln.tensors.tensor import Tensor
@@ -55,7 +56,7 @@ def _scale(call: OpCall, q: Tensor) -> float:
 def _padded_mask(mask: Tensor, keys: int, dtype: DType) -> Tensor:
     """Extend a mask that is shorter than the keys, so that it hides the remaining ones."""
     mask = mask if mask.dtype == boolean else mask.to(dtype)
-    if not mask.ndim or mask.shape[-1] == 1 or mask.shape[-1] >= keys:
+    if not mask.ndim or is_one(mask.shape[-1]) or mask.shape[-1] >= keys or mask.shape[-1] == 1:
         return mask
     return F.pad(mask, (0, keys - mask.shape[-1]), value=0 if mask.dtype == boolean else -math.inf)
 

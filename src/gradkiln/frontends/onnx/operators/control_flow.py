@@ -3,13 +3,16 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gradkiln._dtypes import Array, float32, int64
 from gradkiln._errors import ShapeError
 from gradkiln.frontends.onnx.registry import NotConstant, OpCall, as_exact_tensor, operator
+from gradkiln.frontends.onnx.size_folding import integer_array
 from gradkiln.jit.scan import scan
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.tensors.context import active
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.functions import stack
@@ -35,18 +38,25 @@ def identity(call: OpCall, x: Tensor) -> Tensor:
 
 
 @operator("Shape", folds=False)
-def shape(call: OpCall, x: Tensor) -> Array:
-    return np.array(x.shape[call.get("start") : call.get("end")], int64)
+def shape(call: OpCall, x: Tensor) -> Tensor | Array:
+    sizes = x.shape[call.get("start") : call.get("end")]
+    return integer_array(sizes, (len(sizes),))
 
 
 @operator("Size", folds=False)
-def size(call: OpCall, x: Tensor) -> Array:
-    return np.array(math.prod(x.shape), int64)
+def size(call: OpCall, x: Tensor) -> Tensor | Array:
+    return integer_array([math.prod(x.shape)], ())
+
+
+def _scalar(call: OpCall, operand: Tensor | Array) -> Any:
+    if len(numbers := call.numbers(operand)) != 1:
+        raise ShapeError(f"{call.op_type} needs one number as a condition or a count, but got shape {operand.shape}.")
+    return numbers[0]
 
 
 @operator("If", folds=False)
 def branch(call: OpCall, condition: Tensor) -> Sequence[Tensor | Array]:
-    return call.run(call["then_branch" if call.constant_value(condition).item() else "else_branch"], [])
+    return call.run(call["then_branch" if _scalar(call, condition) else "else_branch"], [])
 
 
 @operator("Scan", folds=False)
@@ -84,10 +94,10 @@ def _flip_if(x: Tensor, backwards: int) -> Tensor:
 
 @operator("Loop", folds=False)
 def loop(call: OpCall, limit: Tensor | None, condition: Tensor | None, *initial: Tensor) -> Sequence[Tensor | Array]:
-    steps = None if limit is None else max(int(call.constant_value(limit).item()), 0)
-    if condition is not None and not call.constant_value(condition).item():
+    steps = None if limit is None else max(math.trunc(_scalar(call, limit)), 0)
+    if condition is not None and not _scalar(call, condition):
         steps = 0
-    if steps is not None and not 0 < steps <= _MAX_SHORT_LOOP:
+    if steps is not None and (is_dynamic(steps) or not 0 < steps <= _MAX_SHORT_LOOP):
         checks = len(active().checks)
         try:
             return _as_scan(call, steps, condition is not None, initial)
@@ -104,7 +114,7 @@ class _StopsEarly(Exception):
 def _as_scan(call: OpCall, steps: int, conditional: bool, initial: Sequence[Tensor]) -> list[Tensor]:
     def cell(states: Sequence[Tensor], step: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         keep_going, *results = call.run(call["body"], [step, np.array(True), *states])
-        if conditional and steps and not call.constant_value(keep_going).item():
+        if conditional and steps and not _scalar(call, keep_going):
             raise _StopsEarly
         tensors = list(map(as_exact_tensor, results))
         return tensors[: len(initial)], tensors[len(initial) :]
@@ -122,7 +132,7 @@ def _unrolled(call: OpCall, steps: int | None, conditional: bool, initial: Seque
         keep_going, *results = call.run(call["body"], [np.array(step, int64), np.array(True), *states])
         states = results[: len(initial)]
         emitted.append(list(map(as_exact_tensor, results[len(initial) :])))
-        if conditional and step + 1 != steps and not call.constant_value(keep_going).item():
+        if conditional and step + 1 != steps and not _scalar(call, keep_going):
             break
     return [*states, *map(stack, zip(*emitted, strict=True))]
 

@@ -59,7 +59,7 @@ def _transposed_windows(call: OpCall, lengths: Shape, kernel: Shape) -> tuple[Wi
             size = requested[axis - axes] if requested else min(length * stride, full)
             padding = max(full - size, 0)
             before = padding // 2 if policy == "SAME_UPPER" else padding - padding // 2
-        if min(length, size) < 1 or extras[axis] < 0:
+        if length < 1 or size < 1 or extras[axis] < 0:
             raise ShapeError(f"ConvTranspose cannot resize an axis of length {length} to {size}.")
         windows.append(Window(size, taps, stride, dilation, before, length))
     return tuple(windows)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradkiln._dtypes import Array, float32, float64, int64, is_float, is_half
+from gradkiln._dtypes import float32, float64, int64, is_float, is_half
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.frontends.onnx.operators.operands import axis_within, named_type, single_integer
 from gradkiln.frontends.onnx.registry import OpCall, operator
@@ -12,26 +12,30 @@ from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.views import reshape, take_range
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.tensors.tensor import Tensor, apply
 
 
 @operator("ConstantOfShape")
 def constant_of_shape(call: OpCall, shape: Tensor) -> Tensor:
     sizes, value = tuple(call.integers(shape)), call.get("value", np.zeros(1, float32))
-    if value.size != 1 or min(sizes, default=0) < 0:
+    if value.size != 1 or any(size < 0 for size in sizes):
         raise ShapeError(f"ConstantOfShape cannot fill the shape {sizes} with a value of shape {value.shape}.")
     return apply(lambda: fill(value.item(), sizes, value.dtype))
 
 
 @operator("Range")
 def number_range(call: OpCall, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
-    bounds: list[Array] = [call.constant_value(operand) for operand in (start, limit, delta)]
-    if any(bound.size != 1 for bound in bounds):
+    bounds = start, limit, delta
+    if any(bound.numel() != 1 for bound in bounds):
         raise ShapeError(f"Range needs three numbers, but got the shapes {[bound.shape for bound in bounds]}.")
-    (first, stop, step), dtype = (bound.item() for bound in bounds), start.dtype
-    if step == 0 or not all(map(math.isfinite, (first, stop, step))):
+    (first, stop, step), dtype = (call.numbers(bound)[0] for bound in bounds), start.dtype
+    if step == 0 or not all(is_dynamic(x) or math.isfinite(x) for x in (first, stop, step)):
         raise ArgumentError(f"Range cannot count from {first} to {stop} in steps of {step}.")
-    count = max(math.ceil((stop - first) / step) if is_float(dtype) else -((first - stop) // step), 0)
+    if is_dynamic(first, stop, step) and all(is_dynamic(x) or x % 1 == 0 for x in (first, stop, step)):
+        first, stop, step = map(math.trunc, (first, stop, step))
+    is_whole = all(isinstance(x, int) for x in (first, stop, step))
+    count = max(-((first - stop) // step) if is_whole else math.ceil((stop - first) / step), 0)
     working = float64 if is_float(dtype) else int64
     if is_half(dtype) and named_type(call, call.get("stash_type", 1)) != float64:  # 1 is the code of float32
         working = float32

@@ -13,6 +13,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import constant, fill, iota
 from gradkiln.ops.indexing import gather, take
 from gradkiln.ops.views import expand, reshape, take_range, take_ranges
+from gradkiln.sizes.ranges import counted, whole
 from gradkiln.tensors.indexing import checked
 from gradkiln.tensors.tensor import Tensor, apply
 
@@ -26,7 +27,7 @@ def gather_slices(call: OpCall, x: Tensor, indices: Tensor) -> Tensor:
         number = constant_number(index)
         if not isinstance(number, int) or not -size <= number < size:
             return take(x, checked(index, size, wraps=True), axis)
-        part = take_range(x, axis, range(number % size, number % size + 1))
+        part = take_range(x, axis, counted(number + size if number < 0 else number, 1))
         return reshape(part, x.shape[:axis] + index.shape + x.shape[axis + 1 :])
 
     return apply(pick, x, indices)
@@ -37,7 +38,7 @@ def spanned_ranges(call: OpCall, x: Node, index: Node, axis: int) -> list[range]
     pairs = list(enumerate(zip(x.shape, index.shape, strict=False)))
     if len(index.shape) != len(x.shape) or any(used > size for other, (size, used) in pairs if other != axis):
         raise ShapeError(f"{call.op_type} along axis {axis} cannot use indices of shape {index.shape} on {x.shape}.")
-    return [range(size if other == axis else used) for other, (size, used) in pairs]
+    return [whole(size if other == axis else used) for other, (size, used) in pairs]
 
 
 @operator("GatherElements")

@@ -11,6 +11,7 @@ from gradkiln.graph.node import Node
 from gradkiln.nn import functional as F
 from gradkiln.nn.functional.normalization import divide_by_neighbours
 from gradkiln.ops import elementwise as ew, normalization, reduction
+from gradkiln.sizes.dims import is_one, lower_bound
 from gradkiln.tensors.shapes import axes_of, require_float
 from gradkiln.tensors.tensor import Tensor, apply
 
@@ -71,7 +72,7 @@ def _trailing_axes(call: OpCall, x: Tensor, **factors: Tensor | None) -> list[in
     for name, factor in factors.items():
         if factor is not None and (
             factor.ndim > x.ndim
-            or any(f not in (1, n) for f, n in zip(factor.shape[::-1], x.shape[::-1], strict=False))
+            or any(not is_one(f) and f not in (n, 1) for f, n in zip(factor.shape[::-1], x.shape[::-1], strict=False))
         ):
             raise ShapeError(f"{call.op_type} has a {name} of shape {factor.shape}, which does not fit {x.shape}.")
     return list(range(axis_within(call, call.get("axis", -1), x.ndim), x.ndim))
@@ -105,7 +106,8 @@ def rms_normalization(call: OpCall, x: Tensor, scale: Tensor) -> Tensor:
 
 @operator("InstanceNormalization")
 def instance_normalization(call: OpCall, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    if math.prod(x.shape[2 : 2 + spatial_rank(call, x)]) == 1:  # `instance_norm` rejects a single position
+    # `instance_norm` rejects a single position.
+    if lower_bound(math.prod(x.shape[2 : 2 + spatial_rank(call, x)])) == 1:
         return F.group_norm(x, x.shape[1], scale, bias, call["epsilon"])
     return F.instance_norm(x, weight=scale, bias=bias, eps=call["epsilon"])
 

@@ -12,6 +12,7 @@ from gradkiln.graph.node import Node
 from gradkiln.ops.constants import filled_with
 from gradkiln.ops.elementwise import Widen
 from gradkiln.ops.views import Identity, Reshape
+from gradkiln.sizes.dims import is_one
 from gradkiln.tensors.tensor import Tensor
 
 
@@ -42,7 +43,7 @@ def axis_within(call: OpCall, axis: int, rank: int) -> int:
     """Check an axis and make it non-negative. Unlike in PyTorch, a scalar has no valid axis."""
     if not -rank <= axis < rank:
         raise RangeError(f"{call.op_type} has the axis {axis}, which is out of range for {rank} dimensions.")
-    return axis % rank
+    return int(axis) % rank
 
 
 def distinct_axes(call: OpCall, axes: Sequence[int], rank: int) -> list[int]:
@@ -64,4 +65,4 @@ def constant_number(x: Node) -> float | None:
     """Return the value of a constant with one element, or None. Such operands often allow a cheaper form."""
     while isinstance(x.op, Identity | Widen | Reshape):
         x = x.inputs[0]
-    return filled_with(x) if x.size == 1 else None
+    return filled_with(x) if is_one(x.size) else None

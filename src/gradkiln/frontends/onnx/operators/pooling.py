@@ -93,6 +93,6 @@ def max_unpool(call: OpCall, x: Tensor, indices: Tensor, output_shape: Tensor | 
     geometry = per_axis(call, "kernel_shape", axes), per_axis(call, "strides", axes), explicit_pads(call, axes)
     sizes = [(n - 1) * stride + taps - sum(pads) for n, taps, stride, pads in zip(x.shape[2:], *geometry, strict=True)]
     shape = [*x.shape[:2], *sizes] if output_shape is None else call.integers(output_shape)
-    if len(shape) != x.ndim or min(shape) < 0:
+    if len(shape) != x.ndim or any(size < 0 for size in shape):
         raise ShapeError(f"MaxUnpool cannot unpool an input of shape {x.shape} to {tuple(shape)}.")
     return x.new_zeros(math.prod(shape)).scatter(0, indices.flatten(), x.flatten()).reshape(shape)

@@ -17,6 +17,7 @@ from gradkiln.ops.normalization import softmax
 from gradkiln.ops.ordering import cumsum
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import reshape, take_range
+from gradkiln.sizes.ranges import counted
 from gradkiln.tensors.context import active
 from gradkiln.tensors.functions import require, where
 from gradkiln.tensors.shapes import uniform
@@ -40,7 +41,7 @@ def random_floats(call: OpCall, like: Tensor | None = None) -> Tensor:
     shape, dtype = tuple(call["shape"]) if like is None else like.shape, _result_type(call, like)
     if not is_float(dtype):
         raise DTypeError(f"{call.op_type} draws floats, but is asked for {dtype}.")
-    if min(shape, default=0) < 0:
+    if any(size < 0 for size in shape):
         raise ShapeError(f"{call.op_type} cannot make a tensor of shape {shape}.")
 
     def draw() -> Node:
@@ -69,7 +70,7 @@ def multinomial(call: OpCall, logits: Tensor) -> Tensor:
     def draw(logits: Node) -> Node:
         """Sample by inverse transform: a draw's class is the number of cumulative probabilities that it reaches."""
         cumulative = reshape(cumsum(softmax(logits, 1, logarithm=False), 1), (batch, 1, classes))
-        total = take_range(cumulative, 2, range(classes - 1, classes))
+        total = take_range(cumulative, 2, counted(classes - 1, 1))
         reached = ew.less_equal(cumulative, ew.mul(_uniform(call, (batch, samples, 1), logits.dtype), total))
         counts = ew.minimum(reduce("sum", ew.cast(reached, int64), [2]), classes - 1)
         return ew.cast(reshape(counts, (batch, samples)), named_type(call, call["dtype"]))

@@ -60,7 +60,7 @@ def expand(call: OpCall, x: Tensor, shape: Tensor) -> Tensor:
 @operator("Tile")
 def tile(call: OpCall, x: Tensor, repeats: Tensor) -> Tensor:
     counts = call.integers(repeats)
-    if len(counts) != x.ndim or min(counts, default=0) < 0:
+    if len(counts) != x.ndim or any(count < 0 for count in counts):
         raise ShapeError(f"Tile needs a count >= 0 for each dimension of {x.shape}, but got {counts}.")
     return x.repeat(counts)
 

@@ -1,7 +1,7 @@
 """Resize and Upsample, computed one axis at a time.
 
-Coordinates and weights are arrays computed while tracing, unless a region of interest makes them tensors. The formulas
-use only operations that arrays and tensors share.
+Coordinates and weights are arrays computed while tracing, unless a region of interest or a run-time size makes them
+tensors. The formulas use only operations that arrays and tensors share.
 """
 
 import math
@@ -17,7 +17,9 @@ from gradkiln.frontends.onnx.operators.operands import distinct_axes, enum_attri
 from gradkiln.frontends.onnx.registry import OpCall, operator
 from gradkiln.ops.indexing import take
 from gradkiln.ops.resizing import cubic_kernel, slices_at
-from gradkiln.tensors.creation import tensor
+from gradkiln.sizes.dims import is_dynamic, known_divisor, larger, same, smaller
+from gradkiln.sizes.scaling import scaled_in_float32
+from gradkiln.tensors.creation import arange, tensor
 from gradkiln.tensors.functions import where
 from gradkiln.tensors.tensor import Tensor, apply
 
@@ -44,6 +46,14 @@ def _floor(x: Numbers) -> Numbers:
     return x.detach().floor() if isinstance(x, Tensor) else np.floor(x)
 
 
+def _scale_between(old: int, new: int) -> float:
+    """Return `new / old`. It is a plain number if that is the same at all run-time sizes."""
+    if not old:
+        return 1
+    old_part, new_part = known_divisor(old), known_divisor(new)
+    return new_part / old_part if same(old * new_part, new * old_part) else new / old
+
+
 def _resized_axes(call: OpCall, x: Tensor, scales: Sequence[float], sizes: Sequence[int]) -> list[_Axis]:
     numbers = distinct_axes(call, call.get("axes") or range(x.ndim), x.ndim)
     olds, given = [x.shape[number] for number in numbers], scales or sizes
@@ -54,12 +64,12 @@ def _resized_axes(call: OpCall, x: Tensor, scales: Sequence[float], sizes: Seque
     if not all(0 < scale < math.inf for scale in scales) or any(size < 0 for size in sizes):
         raise ArgumentError(f"{call.op_type} needs positive scales or sizes, but got {given}.")
     if scales:
-        # The product is taken in float32, where 10 * 0.7 is exactly 7.
-        sizes = [int(np.float32(old) * np.float32(scale)) for old, scale in zip(olds, scales, strict=True)]
+        scales = list(map(float, scales))
+        sizes = list(map(scaled_in_float32, olds, scales))
     else:
         if any(new and not old for old, new in zip(olds, sizes, strict=True)):
             raise ShapeError(f"{call.op_type} cannot make sizes of {sizes} from the empty {x.shape}.")
-        scales = [new / old if old else 1 for old, new in zip(olds, sizes, strict=True)]
+        scales = list(map(_scale_between, olds, sizes))
         policy = enum_attribute(call, "keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"))
         if policy != "stretch":
             scales = [min(scales) if policy == "not_larger" else max(scales)] * len(scales)
@@ -69,16 +79,20 @@ def _resized_axes(call: OpCall, x: Tensor, scales: Sequence[float], sizes: Seque
 
 def _coordinates(transformation: str, axis: _Axis, dtype: np.dtype) -> Numbers:
     """Return the input coordinate of each output position."""
-    outputs, scale = np.arange(axis.new, dtype=dtype), dtype.type(axis.scale)
+    outputs: Numbers
+    if is_dynamic(axis.old, axis.new):
+        outputs, scale = arange(axis.new).to(dtype), axis.scale
+    else:
+        outputs, scale = np.arange(axis.new, dtype=dtype), dtype.type(axis.scale)
     if transformation == "asymmetric":
         return outputs / scale
     if transformation == "align_corners":
-        return outputs * (axis.old - 1) / max(axis.new - 1, 1)
-    if transformation == "pytorch_half_pixel" and axis.new == 1:
-        return outputs
+        return outputs * (axis.old - 1) / larger(axis.new - 1, 1)
     centres = (outputs + 0.5) / scale
+    if transformation == "pytorch_half_pixel":
+        return (centres - 0.5) * smaller(axis.new - 1, 1)  # a single output reads the first input
     if transformation == "half_pixel_symmetric":
-        centres += (axis.old - axis.new / scale) / 2
+        centres = centres + (axis.old - axis.new / scale) / 2
     return centres if transformation == "tf_half_pixel_for_nn" else centres - 0.5
 
 
@@ -102,6 +116,16 @@ def _nearest(call: OpCall, axis: _Axis, coords: Numbers) -> Numbers:
         rounding = enum_attribute(call, "nearest_mode", ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"))
     shift = 0.5 if rounding.startswith("round") else 0
     return _floor(coords + shift) if rounding in ("floor", "round_prefer_ceil") else -_floor(shift - coords)
+
+
+def _repeats_inputs(call: OpCall, transformation: str, axis: _Axis) -> bool:
+    """Return whether nearest mode repeats each input of a run-time axis equally often, which needs no indices."""
+    if is_dynamic(axis.scale) or axis.scale % 1 or transformation == "align_corners" or not is_dynamic(axis.old):
+        return False
+    # These coordinates advance by one input every `scale` outputs, so an axis with one inner input shows the pattern.
+    short = _Axis(axis.number, 3, 3 * int(axis.scale), axis.scale)
+    positions = _nearest(call, short, _coordinates(transformation, short, float32))
+    return np.array_equal(positions, np.arange(short.old).repeat(int(axis.scale)))
 
 
 def _interpolated(call: OpCall, x: Tensor, axis: _Axis, coords: Numbers, cubic: bool) -> Tensor:
@@ -139,7 +163,10 @@ def _resized(call: OpCall, x: Tensor, axes: Sequence[_Axis], region: Tensor | No
         if region is not None:
             coords = _coordinates_in_region(axis, region[n].to(float64), region[len(axes) + n].to(float64))
             outside.append(((coords < 0) | (coords > axis.old - 1)).reshape(-1, *[1] * (x.ndim - axis.number - 1)))
-        elif axis.scale == 1:
+        elif (not is_dynamic(axis.scale) or transformation == "tf_half_pixel_for_nn") and axis.scale == 1:
+            continue  # The other transformations leave an axis as it is at this scale, so they need no guard.
+        elif mode == "nearest" and _repeats_inputs(call, transformation, axis):
+            y = y.repeat_interleave(int(axis.scale), axis.number)
             continue
         else:
             # Nearest mode uses float32, so that an output between two inputs picks the same one as other runtimes.
@@ -156,7 +183,7 @@ def _resized(call: OpCall, x: Tensor, axes: Sequence[_Axis], region: Tensor | No
 
 
 def _constant_list(call: OpCall, operand: Tensor | None) -> list[Any]:
-    return [] if operand is None or not operand.numel() else call.constant_value(operand).ravel().tolist()
+    return [] if operand is None or not operand.numel() else call.numbers(operand)
 
 
 @operator("Resize")

@@ -15,6 +15,7 @@ from gradkiln.ops.indexing import gather, scatter
 from gradkiln.ops.remainder import div_rem
 from gradkiln.ops.scatter_reduce import scatter_combined
 from gradkiln.ops.views import expand, reshape
+from gradkiln.sizes.ranges import length_of
 from gradkiln.tensors.indexing import ParsedIndex, checked
 from gradkiln.tensors.tensor import Tensor, apply
 
@@ -51,7 +52,7 @@ def scatter_elements(call: OpCall, x: Tensor, indices: Tensor, updates: Tensor) 
 
     def write(x: Node, index: Node, updates: Node) -> Node:
         ranges = spanned_ranges(call, x, index, axis)
-        part = ParsedIndex(ranges, tuple(map(len, ranges)))
+        part = ParsedIndex(ranges, tuple(map(length_of, ranges)))
         return part.write(x, _scatter(call, part.read(x), checked(index, x.shape[axis], wraps=True), updates, axis))
 
     return apply(write, x, indices, updates)
