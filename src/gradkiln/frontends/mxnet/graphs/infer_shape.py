@@ -1,31 +1,26 @@
 """Shape inference. A size of 0 is unknown, and a value whose rank is unknown has no entry in the result.
 
-Operators have no rules for their output shapes. A layer is traced instead, with trial values for any unknown sizes.
+Operators have no rules for their output shapes. A layer is traced instead, with a symbol for each unknown size.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from gradkiln._dtypes import Shape, float32
+from gradkiln._dtypes import Shape
 from gradkiln._errors import ArgumentError, Error, ShapeError, current_layer
 from gradkiln._text import listed
 from gradkiln.frontends.mxnet.attribute_parser import parse_value
+from gradkiln.frontends.mxnet.graphs.layer_shapes import Shapes, implied_shapes, output_shapes
 from gradkiln.frontends.mxnet.graphs.nodes import OP_CACHE_SIZE, IndexedGraph, NodeEntry, ParsedOp, SymbolNode
 from gradkiln.frontends.mxnet.graphs.propagation import Propagation
 from gradkiln.frontends.mxnet.registry import Ints
-from gradkiln.jit.trace import placeholder
-from gradkiln.tensors.context import Trace, recording
+from gradkiln.sizes.dims import same_shape
 
-# The shapes of a layer's inputs, with None for a label that is left out.
-Shapes: TypeAlias = tuple[Shape | None, ...]
-
-# Trial values for an unknown size. They have many divisors, since layers split axes and group channels.
-_SMALL_PROBE, _LARGE_PROBE = 120, 240
 _MAX_DATA_RANK = 5  # a batch, channels and three spatial axes
 
 
@@ -71,7 +66,7 @@ def mismatched_weights(graph: IndexedGraph, given: Mapping[str, Shape]) -> list[
         definition = layer.operation.definition
         for role, entry in layer.named_inputs():
             if entry.node.op is None and entry.name in given and role in (*definition.weights, *definition.auxiliary):
-                shape, allowed = given[entry.name], [x[role] for x in _implied_shapes(layer.operation) if x.get(role)]
+                shape, allowed = given[entry.name], [x[role] for x in _shapes_by_rank(layer.operation) if x.get(role)]
                 if allowed and not any(_compatible(shape, x) for x in allowed):
                     needed = " x ".join(str(size or "any") for size in allowed[-1])
                     mismatches.append(f"{entry.name} is {shape} where {layer} needs {needed}")
@@ -79,7 +74,7 @@ def mismatched_weights(graph: IndexedGraph, given: Mapping[str, Shape]) -> list[
 
 
 @lru_cache(maxsize=OP_CACHE_SIZE)
-def _implied_shapes(operation: ParsedOp) -> list[Mapping[str, Shape]]:
+def _shapes_by_rank(operation: ParsedOp) -> list[Mapping[str, Shape]]:
     """Return the shapes of a layer's other inputs, for each accepted rank of data whose sizes are unknown."""
     rule, found = operation.definition.shapes, []
     for rank in range(1, _MAX_DATA_RANK + 1):
@@ -96,28 +91,6 @@ def _declared_shape(variable: SymbolNode) -> Shape:
         raise ArgumentError(f"{variable} declares the shape {text!r:.60}, which is not a tuple of sizes.") from None
 
 
-@lru_cache(maxsize=OP_CACHE_SIZE)
-def _trace_shapes(operation: ParsedOp, shapes: Shapes) -> tuple[Shape, ...]:
-    with recording(Trace()) as trace:
-        tensors = [None if shape is None else placeholder(trace, shape, float32) for shape in shapes]
-        return tuple(output.shape for output in operation.definition.invoke(operation.attributes, tensors, False))
-
-
-@lru_cache(maxsize=OP_CACHE_SIZE)
-def _try_trace(operation: ParsedOp, shapes: Shapes) -> tuple[Shape, ...] | None:
-    try:
-        return _trace_shapes(operation, shapes)
-    except Error:
-        return None
-
-
-def _filled(shapes: Shapes, sizes: Mapping[int, int], otherwise: int) -> Shapes:
-    """Return `shapes` with the unknown sizes of each axis taken from `sizes`, or else set to `otherwise`."""
-    return tuple(
-        shape and tuple(size or sizes.get(axis, otherwise) for axis, size in enumerate(shape)) for shape in shapes
-    )
-
-
 class _ShapeInference(Propagation[Shape]):
     def visit(self, layer: SymbolNode, operation: ParsedOp) -> None:
         token = current_layer.set(layer.name)
@@ -131,7 +104,7 @@ class _ShapeInference(Propagation[Shape]):
             current_layer.reset(token)
 
     def _learn(self, layer: SymbolNode, role: str, entry: NodeEntry, shape: Shape) -> None:
-        if not shape or self.known.get(entry) == shape:
+        if not shape or same_shape(self.known.get(entry, ()), shape):
             return
         old = self.known.get(entry, shape)
         if not _compatible(old, shape):
@@ -164,9 +137,9 @@ class _ShapeInference(Propagation[Shape]):
             return
         shapes = tuple(None if role == label and not is_complete(shape) else shape for role, shape in found.items())
         if not all(shape is None or is_complete(shape) for shape in shapes):
-            return self._probe(layer, operation, shapes)
+            return self._trace_partial(layer, operation, shapes)
         try:
-            outputs = _trace_shapes(operation, shapes)
+            outputs = output_shapes(operation, shapes)
         except Error as error:
             inputs = listed(f"{role} {shape}" for role, shape in found.items() if shape)
             raise type(error)(f"{layer} cannot take {inputs or 'its attributes'}: {error.args[0]}") from None
@@ -175,61 +148,13 @@ class _ShapeInference(Propagation[Shape]):
                 raise ShapeError(f"{layer} gives an empty array of shape {shape}, which a symbol cannot hold.")
             self._learn(layer, role, entry, shape)
 
-    def _probe(self, layer: SymbolNode, operation: ParsedOp, shapes: Shapes) -> None:
-        """Trace the layer with trial values for the unknown sizes, to see which output sizes depend on them."""
-        axes = sorted({axis for shape in shapes for axis, size in enumerate(shape or ()) if not size})
-        base, moved = (_try_trace(operation, _filled(shapes, {}, size)) for size in (_SMALL_PROBE, _LARGE_PROBE))
-        if base is None or moved is None:
-            return self._copy_sizes(layer, operation, shapes, axes)
-        # A slice such as [:5] gives one size for both trial values, yet depends on its input. A trial of 1 shows that.
-        trials = [base, moved, _try_trace(operation, _filled(shapes, {}, 1)) or base]
-        for role, entry, *results in zip(operation.outputs, layer.entries, *trials, strict=True):
-            if len(set(map(len, results))) == 1:
-                constant = tuple(sizes[0] if len(set(sizes)) == 1 else 0 for sizes in zip(*results, strict=True))
-                self._learn(layer, role, entry, constant)
-
-        wanted = [self.known.get(entry, ()) for entry in layer.entries]
-        for axis in axes:
-            moved = _try_trace(operation, _filled(shapes, {axis: _LARGE_PROBE}, _SMALL_PROBE))
-            other = _try_trace(operation, _filled(shapes, {axis: _SMALL_PROBE}, _LARGE_PROBE))
-            unknown_inputs = sum(len(shape) > axis and not shape[axis] for shape in shapes if shape)
-            # The unknown inputs of `_rnn_param_concat` are an RNN's two directions, so they have the same size.
-            is_one_size = unknown_inputs == 1 or layer.op == "_rnn_param_concat"
-            if moved and other and (size := _solve_axis(wanted, base, moved, other, is_one_size)):
-                self._learn_inputs(layer, _filled(shapes, {axis: size}, 0))
-
-    def _copy_sizes(self, layer: SymbolNode, operation: ParsedOp, shapes: Shapes, axes: Sequence[int]) -> None:
-        """Copy an unknown size from the same axis of another input, if the layer accepts that size and no other."""
-        copied = {axis: shape[axis] for shape in shapes[::-1] for axis in axes if shape and any(shape[axis:][:1])}
-        if _try_trace(operation, _filled(shapes, copied, _SMALL_PROBE)):
-            for axis, size in copied.items():
-                alternatives = ({**copied, axis: other} for other in {1, size + 1, 2 * size} - {size})
-                if not any(_try_trace(operation, _filled(shapes, sizes, _SMALL_PROBE)) for sizes in alternatives):
-                    self._learn_inputs(layer, _filled(shapes, {axis: size}, 0))
-
-    def _learn_inputs(self, layer: SymbolNode, shapes: Shapes) -> None:
-        for (role, entry), shape in zip(layer.named_inputs(), shapes, strict=True):
+    def _trace_partial(self, layer: SymbolNode, operation: ParsedOp, shapes: Shapes) -> None:
+        inputs, outputs = implied_shapes(operation, shapes, [self.known.get(entry, ()) for entry in layer.entries])
+        for role, entry, output in zip(operation.outputs, layer.entries, outputs, strict=True):
+            self._learn(layer, role, entry, output)
+        for (role, entry), shape in zip(layer.named_inputs(), inputs, strict=True):
             self._learn(layer, role, entry, shape or ())
 
 
 def _compatible(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(x == y or not x or not y for x, y in zip(a, b, strict=True))
-
-
-def _solve_axis(
-    wanted: Sequence[Shape], base: Sequence[Shape], moved: Sequence[Shape], other: Sequence[Shape], is_one_size: bool
-) -> int:
-    """Return the size of an input axis that gives the `wanted` output shapes, or 0 if none follows.
-
-    `base` holds the output shapes with every unknown size at `_SMALL_PROBE`. `moved` raises only this axis to
-    `_LARGE_PROBE`, and `other` only the rest. An output size that depends on this axis alone is assumed linear in it.
-    A slope above 1 needs `is_one_size`, since the output may otherwise be a sum of different sizes of several inputs.
-    """
-    for shapes in zip(wanted, base, moved, other, strict=True):
-        for target, before, after, elsewhere in zip(*shapes, strict=False):
-            slope, rest = divmod(after - before, _LARGE_PROBE - _SMALL_PROBE)
-            if target and elsewhere == before and not rest and (slope == 1 or (slope > 1 and is_one_size)):
-                steps, rest = divmod(target - before, slope)
-                if not rest and _SMALL_PROBE + steps > 0:
-                    return _SMALL_PROBE + steps
-    return 0
+    return len(a) == len(b) and all(not x or not y or x == y for x, y in zip(a, b, strict=True))

@@ -36,7 +36,7 @@ def reshaped(data: Tensor, shape: Sequence[int]) -> Tensor:
 
 def along(vector: Tensor, axis: int, rank: int) -> Tensor:
     """Return `vector` shaped to broadcast along one axis."""
-    return vector.reshape([len(vector) if each == axis else 1 for each in range(rank)])
+    return vector.reshape([vector.shape[0] if each == axis else 1 for each in range(rank)])
 
 
 def require_one_type(name: str, operands: Sequence[Tensor]) -> None:
@@ -50,8 +50,8 @@ def require_one_type(name: str, operands: Sequence[Tensor]) -> None:
 
 def require_one_shape(name: str, operands: Sequence[Tensor], advice: str = "") -> None:
     """Raise unless the operands have one shape, since only the `broadcast_` operators broadcast."""
-    shapes = dict.fromkeys(str(x.shape) for x in operands)
-    if len(shapes) > 1:
+    if any(x.shape != operands[0].shape for x in operands):
+        shapes = dict.fromkeys(str(x.shape) for x in operands)
         raise ShapeError(f"{name} needs inputs of one shape, but got {' and '.join(shapes)}.{advice}")
 
 

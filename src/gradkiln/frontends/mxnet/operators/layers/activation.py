@@ -40,7 +40,7 @@ def _learned_slopes(data: Tensor, gamma: Tensor) -> Tensor:
     """Return `gamma` shaped to broadcast over the batch and channel axes of `data`."""
     leading = data.shape[:2]
     shape = (1,) * (len(leading) - gamma.ndim) + gamma.shape
-    if len(shape) > len(leading) or any(size not in (1, full) for size, full in zip(shape, leading, strict=True)):
+    if len(shape) > len(leading) or any(size != 1 and size != full for size, full in zip(shape, leading, strict=True)):
         raise ShapeError(f"LeakyReLU has a gamma of shape {gamma.shape}, which does not fit channels of {data.shape}.")
     return gamma.reshape(shape + (1,) * (data.ndim - len(shape)))
 

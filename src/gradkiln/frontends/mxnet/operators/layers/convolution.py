@@ -85,7 +85,7 @@ def _pad_and_adj_for(target: Ints, sizes: Shape, kernel: Ints, stride: Ints, dil
     axes = zip(sizes, kernel, stride, dilate, strict=True)
     full = tuple((size - 1) * step + span_of(taps, gap) for size, taps, step, gap in axes)
     excess = [size - wanted for size, wanted in zip(full, target, strict=True)]
-    if min(excess) < 0:
+    if any(each < 0 for each in excess):
         raise ShapeError(f"Deconvolution has target_shape={target}, but can give at most {full}.")
     return tuple((each + 1) // 2 for each in excess), tuple(each % 2 for each in excess)
 

@@ -37,7 +37,7 @@ def fully_connected(
     features = _features(data.shape, flatten)
     require_positive("FullyConnected", num_hidden=num_hidden)
     require_shapes("FullyConnected", weight=(weight, (num_hidden, features)), bias=(bias, (num_hidden,)))
-    return F.linear(data.reshape(len(data), features) if flatten else data, weight, None if no_bias else bias)
+    return F.linear(data.reshape(data.shape[0], features) if flatten else data, weight, None if no_bias else bias)
 
 
 @operator(

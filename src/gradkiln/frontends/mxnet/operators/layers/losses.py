@@ -97,7 +97,7 @@ def softmax_output(
         return data.softmax(1) if multi_output else data.reshape(shape).softmax(1).reshape(data.shape)
 
     def gradient(prediction: Tensor, label: Tensor) -> Tensor:
-        if label.shape == prediction.shape:
+        if label.ndim == prediction.ndim and label.shape == prediction.shape:
             return (prediction - label) * grad_scale
         if label.numel() != rows * math.prod(positions):
             raise ShapeError(
@@ -120,7 +120,7 @@ def softmax_output(
 
 
 def _target_shape(_: Attributes, data: Shape) -> dict[str, Shape]:
-    return {"label": data[:1] if data[1:] == (1,) else data}
+    return {"label": data[:1] if len(data) == 2 and data[1] == 1 else data}
 
 
 def _register_regression(name: str, predict: Callable[[Tensor], Tensor], of_error: Callable[[Tensor], Tensor]) -> None:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from gradkiln._dtypes import Shape, arithmetic_type, int64
+from gradkiln._dtypes import Shape, arithmetic_type, float64, int64
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.frontends.mxnet.operators.checks import require_positive, require_rank, require_shapes
 from gradkiln.frontends.mxnet.operators.layers.bounding_box import (
@@ -53,7 +53,7 @@ def multibox_prior(
     require_positive(_PRIOR, height=height, width=width)
     steps = steps if min(steps) > 0 else (1 / height, 1 / width)
     kinds = [*((size, ratios[0]) for size in sizes), *((sizes[0], ratio) for ratio in ratios[1:])]
-    widths = tensor([size * math.sqrt(ratio) * height / width for size, ratio in kinds], dtype=dtype)
+    widths = (tensor([size * math.sqrt(ratio) for size, ratio in kinds], dtype=float64) * height / width).to(dtype)
     heights = tensor([size / math.sqrt(ratio) for size, ratio in kinds], dtype=dtype)
     y = (arange(height, dtype=dtype)[:, None, None] + offsets[0]) * steps[0]
     x = (arange(width, dtype=dtype)[:, None] + offsets[1]) * steps[1]
@@ -170,7 +170,7 @@ def multibox_target(
     require_rank(_TARGET, cls_pred.shape, 3, 3, "cls_pred")
     batch, _, size = cls_pred.shape
     require_shapes(_TARGET, anchor=(anchor, (1, size, 4)))
-    if label.ndim != 3 or len(label) != batch or not label.shape[1] or label.shape[2] < 5:
+    if label.ndim != 3 or label.shape[0] != batch or not label.shape[1] or label.shape[2] < 5:
         raise ShapeError(f"{_TARGET} needs a label of shape ({batch}, objects, 5 or more), but got {label.shape}.")
     _require_count(_TARGET, 4, variances=variances)
     anchors, (classes, *boxes) = detached_float(anchor).unbind(2), detached_float(label)[..., :5].unbind(2)

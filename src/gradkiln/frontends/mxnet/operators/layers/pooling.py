@@ -1,18 +1,21 @@
 """Max, average, sum and Lp pooling, in both of MXNet's versions."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
 from gradkiln._dtypes import Shape
-from gradkiln._errors import ArgumentError
+from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.frontends.mxnet.operators.checks import Layout, is_channels_last, per_axis, require_rank
 from gradkiln.frontends.mxnet.registry import Attributes, Ints, operator
 from gradkiln.graph.node import Node
 from gradkiln.nn import functional as F
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.adaptive_pooling import adaptive_max_pool
 from gradkiln.ops.normalization import pth_root
 from gradkiln.ops.pooling import average_pool, max_pool
+from gradkiln.ops.reduction import reduce
 from gradkiln.ops.window import Window, require_geometry, slide
 from gradkiln.tensors.host import finfo
 from gradkiln.tensors.shapes import require_float
@@ -48,14 +51,26 @@ def _sums(x: Node, windows: _Windows, divisor: int = 1) -> Node:
     return average_pool(require_float("Pooling", x), windows, True, divisor)
 
 
-def _norms(x: Tensor, windows: _Windows, p: int) -> Tensor:
+def _norms(x: Tensor, add_up: Callable[[Node], Node], p: int) -> Tensor:
     def function(x: Node) -> Node:
-        total = _sums(ew.power(x, p), windows)
+        total = add_up(ew.power(x, p))
         if p == 1 or p % 2 == 0:
             return pth_root(total, p)
         return ew.mul(ew.sign(total), pth_root(ew.absolute(total), p))  # odd powers can add up to less than zero
 
     return apply(function, x)
+
+
+def _pooled_globally(x: Tensor, pool_type: str, p: int | None) -> Tensor:
+    axes = list(range(2, x.ndim))
+    if 0 in x.shape[2:]:
+        raise ShapeError(f"Pooling needs at least one position in each channel, but got {x.shape}.")
+    if pool_type == "max":
+        return apply(lambda x: adaptive_max_pool(x, [1] * len(axes)), x)
+    if pool_type == "lp":
+        assert p is not None
+        return _norms(x, lambda x: reduce("sum", require_float("Pooling", x), axes), p)
+    return (x.mean if pool_type == "avg" else x.sum)(axes, keepdim=True)
 
 
 def _validate(a: Attributes) -> str | None:
@@ -88,15 +103,14 @@ def pooling(
     last = is_channels_last("Pooling", layout, data.shape)
     x = data.movedim(-1, 1) if last else data
     if global_pool:
-        kernel, stride, pad, pooling_convention = x.shape[2:], (), (), "valid"
+        result = _pooled_globally(x, pool_type, p_value)
+        return result.movedim(1, -1) if last else result
     windows = _windows("Pooling", x.shape, kernel, stride, pad, pooling_convention)
     if pool_type == "max":
         result = _maxima(x, windows)
     elif pool_type == "lp":
         assert p_value is not None
-        result = _norms(x, windows, p_value)
-    elif global_pool:
-        result = (x.mean if pool_type == "avg" else x.sum)(tuple(range(2, x.ndim)), keepdim=True)
+        result = _norms(x, lambda x: _sums(x, windows), p_value)
     elif pool_type == "sum":
         result = apply(lambda x: _sums(x, windows), x)
     else:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Literal
 
-import numpy as np
-
 from gradkiln._dtypes import Shape
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.frontends.mxnet.operators.checks import require_positive, require_rank, require_shapes
 from gradkiln.frontends.mxnet.registry import Attributes, operator
 from gradkiln.nn import functional as F
+from gradkiln.sizes.scaling import scaled_in_float32
+from gradkiln.sizes.symbolic import traced_value
 from gradkiln.tensors.functions import cat
 from gradkiln.tensors.tensor import Tensor
 
@@ -39,7 +39,8 @@ def _upsampling_shapes(attributes: Attributes, data: Shape) -> dict[str, Shape]:
 
 def _repeated_to(image: Tensor, height: int, width: int) -> Tensor:
     require_rank("UpSampling", image.shape, 4, 4)
-    factor = height // max(image.shape[2], 1)
+    # The comparison below guards the factor.
+    factor = traced_value(height) // max(traced_value(image.shape[2]), 1)
     if (image.shape[2] * factor, image.shape[3] * factor) != (height, width):
         raise ShapeError(f"UpSampling cannot bring {image.shape} to {height} x {width} by one whole factor.")
     return image.repeat_interleave(factor, 2).repeat_interleave(factor, 3)
@@ -74,11 +75,6 @@ def upsampling(
     return sum(others, first)
 
 
-def _scaled(size: int, scale: float) -> int:
-    # MXNet multiplies in float32, where 10 * 0.7 is 7.
-    return int(np.float32(size) * np.float32(scale))
-
-
 @operator(
     "_contrib_BilinearResize2D", inputs=lambda attributes: ("data", "like") if attributes.mode == "like" else ("data",)
 )
@@ -98,12 +94,12 @@ def bilinear_resize(
     require_rank(name, data.shape, 4, 4)
     if mode == "size":
         sides = zip(olds, (height, width), (scale_height, scale_width), strict=True)
-        sizes = [new if scale is None else _scaled(old, scale) for old, new, scale in sides]
+        sizes = [new if scale is None else scaled_in_float32(old, scale) for old, new, scale in sides]
     elif mode == "odd_scale":
         if scale_height is None or scale_width is None:
             raise ArgumentError(f'{name} needs scale_height and scale_width in the mode "odd_scale".')
         scales = zip(olds, (scale_height, scale_width), strict=True)
-        sizes = [_scaled(old - old % 2, scale) + old % 2 for old, scale in scales]
+        sizes = [scaled_in_float32(old - old % 2, scale) + old % 2 for old, scale in scales]
     elif mode == "like":
         if like is None:
             raise ArgumentError(f'{name} needs a second input in the mode "like".')

@@ -6,6 +6,7 @@ from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.frontends.mxnet.operators.conventions import normalize_axes, normalize_axis
 from gradkiln.frontends.mxnet.registry import Ints, operator
 from gradkiln.ops import views
+from gradkiln.sizes.dims import is_one
 from gradkiln.tensors.tensor import Tensor, apply
 
 
@@ -14,7 +15,7 @@ def _expand(name: str, data: Tensor, axes: Sequence[int], sizes: Sequence[int]) 
         raise ShapeError(f"{name} needs a size for each of {len(axes)} axes of {data.shape}, but got {tuple(sizes)}.")
     wanted = dict(zip(normalize_axes(axes, data.ndim), sizes, strict=True))
     shape = tuple(wanted.get(axis, size) for axis, size in enumerate(data.shape))
-    if any(old not in (1, new) or new < 0 for old, new in zip(data.shape, shape, strict=True)):
+    if any((not is_one(old) and old not in (new, 1)) or new < 0 for old, new in zip(data.shape, shape, strict=True)):
         raise ShapeError(f"{name} cannot expand {data.shape} to {shape}: only axes of size 1 can grow.")
     return apply(lambda x: views.expand(x, shape), data)
 

@@ -9,6 +9,7 @@ from gradkiln.frontends.mxnet.operators.conventions import normalize_axis, requi
 from gradkiln.frontends.mxnet.registry import Ints, numbered_outputs, operator
 from gradkiln.graph.node import Node
 from gradkiln.ops import views
+from gradkiln.sizes.ranges import between, length_of
 from gradkiln.tensors.functions import cat
 from gradkiln.tensors.tensor import Tensor, apply
 
@@ -18,7 +19,8 @@ def concat(*data: Tensor, dim: int = 1) -> Tensor:
     """Join arrays along an existing axis."""
     require_one_type("Concat", data)
     axis = normalize_axis(dim, data[0].ndim)
-    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in data}) > 1:
+    others = [(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in data]
+    if any(each != others[0] for each in others):
         raise ShapeError(f"Concat along axis {dim} needs equal sizes elsewhere, but got {[x.shape for x in data]}.")
     return cat(data, axis)
 
@@ -33,8 +35,8 @@ def stack(*data: Tensor, axis: int = 0) -> Tensor:
 
 
 def _parts(data: Tensor, axis: int, bounds: Sequence[int], squeeze: bool) -> tuple[Tensor, ...]:
-    ranges = [range(*pair) for pair in pairwise(bounds)]
-    if squeeze and any(len(part) != 1 for part in ranges):
+    ranges = [between(*pair) for pair in pairwise(bounds)]
+    if squeeze and any(length_of(part) != 1 for part in ranges):
         raise ShapeError(f"squeeze_axis needs parts of size 1, but axis {axis} of {data.shape} is cut at {bounds}.")
 
     def cut(part: range, x: Node) -> Node:

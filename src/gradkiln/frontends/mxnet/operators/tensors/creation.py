@@ -10,8 +10,10 @@ from gradkiln._errors import ArgumentError
 from gradkiln.frontends.mxnet.dtypes import TypeName, storage_type
 from gradkiln.frontends.mxnet.operators.conventions import cast_scalar, normalize_axis, reshaped
 from gradkiln.frontends.mxnet.registry import Attributes, Ints, operator
+from gradkiln.ops.concatenation import concatenate
+from gradkiln.ops.constants import fill
 from gradkiln.tensors import creation
-from gradkiln.tensors.tensor import Tensor
+from gradkiln.tensors.tensor import Tensor, apply
 
 
 @operator("_zeros", hints=["ctx"])
@@ -105,10 +107,10 @@ def linspace(
 @operator("shape_array")
 def shape_array(data: Tensor) -> Tensor:
     """Return the shape, as int64."""
-    return creation.tensor(data.shape, dtype=int64)
+    return apply(lambda: concatenate([fill(size, (1,), int64) for size in data.shape] or [fill(0, (0,), int64)], 0))
 
 
 @operator("size_array")
 def size_array(data: Tensor) -> Tensor:
     """Return the number of elements, as int64."""
-    return creation.full((1,), data.numel(), dtype=int64)
+    return apply(lambda: fill(data.numel(), (1,), int64))

@@ -47,7 +47,7 @@ def pick(
     """Pick an element from each row along `axis`. `index` is shaped like `data`, with that axis 1 or absent."""
     axis = normalize_axis(axis, data.ndim)
     before, after = data.shape[:axis], data.shape[axis + 1 :]
-    if index.shape not in (before + after, (*before, 1, *after)):
+    if index.shape != ((*before, 1, *after) if index.ndim == data.ndim else before + after):
         raise ShapeError(f"pick on axis {axis} of {data.shape} needs an index of {before + after}, not {index.shape}.")
     positions = reshaped(index.long(), (*before, 1, *after))
     picked = apply(lambda x, i: by_index.gather(x, _bounded_index(x.shape[axis], mode, i), axis), data, positions)
@@ -101,6 +101,6 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """Take `x` where `condition` is not zero, and `y` elsewhere. A vector of conditions chooses along axis 0."""
     require_one_type("where", [x, y])
     require_one_shape("where", [x, y])
-    if condition.shape not in (x.shape, x.shape[:1]):
+    if condition.shape != (x.shape if condition.ndim == x.ndim else x.shape[:1]):
         raise ShapeError(f"where needs a condition of shape {x.shape} or {x.shape[:1]}, but got {condition.shape}.")
     return x.where(reshaped(condition != 0, condition.shape + (1,) * (x.ndim - condition.ndim)), y)

@@ -29,7 +29,7 @@ def decoded_shape(old: Shape, codes: Ints, reverse: bool) -> Shape:
         if parts.count(_INFER) > 1:
             raise mismatch("only one size can be inferred")
         filled = [total // max(known, 1) if size == _INFER else size for size in parts]
-        if math.prod(filled) != total or min(filled, default=0) < 0:
+        if math.prod(filled) != total or any(size < 0 for size in filled):
             raise mismatch(f"{total} elements do not fit {tuple(parts[::direction])}")
         return filled
 

@@ -9,13 +9,14 @@ from gradkiln.frontends.mxnet.registry import Ints, SliceBounds, operator
 from gradkiln.graph.node import Node
 from gradkiln.ops.constants import fill
 from gradkiln.ops.padding import pad_constant, pad_repeating
+from gradkiln.sizes.ranges import between, counted, length_of, sliced, whole
 from gradkiln.tensors.indexing import ParsedIndex
 from gradkiln.tensors.tensor import Tensor, apply
 
 
 def _subarray(data: Tensor, parts: Mapping[int, range]) -> Tensor:
-    ranges = [parts.get(axis, range(size)) for axis, size in enumerate(data.shape)]
-    return apply(ParsedIndex(ranges, tuple(map(len, ranges))).read, data)
+    ranges = [parts.get(axis, whole(size)) for axis, size in enumerate(data.shape)]
+    return apply(ParsedIndex(ranges, tuple(map(length_of, ranges))).read, data)
 
 
 @operator("slice", "crop")
@@ -27,7 +28,7 @@ def slice_axes(data: Tensor, *, begin: SliceBounds, end: SliceBounds, step: Slic
             f"slice needs one begin, end and nonzero step for each sliced axis of {data.shape}, "
             f"but got begin={begin}, end={end} and step={step}."
         )
-    ranges = [range(size)[slice(*bounds)] for size, *bounds in zip(data.shape, begin, end, steps, strict=False)]
+    ranges = [sliced(size, slice(*bounds)) for size, *bounds in zip(data.shape, begin, end, steps, strict=False)]
     if not all(ranges):
         raise RangeError(f"the slice from {begin} to {end} leaves nothing of {data.shape}.")
     return _subarray(data, dict(enumerate(ranges)))
@@ -40,7 +41,7 @@ def slice_axis(data: Tensor, *, axis: int, begin: int, end: int | None = None) -
     start, stop = (bound + size * (bound < 0) for bound in (begin, size if end is None else end))
     if not 0 <= start < stop <= size:
         raise RangeError(f"slice_axis cannot take {begin} to {end} from axis {axis} of {data.shape}.")
-    return _subarray(data, {axis % data.ndim: range(start, stop)})
+    return _subarray(data, {axis % data.ndim: between(start, stop)})
 
 
 @operator("slice_like")
@@ -50,7 +51,7 @@ def slice_like(data: Tensor, shape_like: Tensor, *, axes: Ints | None = ()) -> T
     too_large = any(axis >= shape_like.ndim or shape_like.shape[axis] > data.shape[axis] for axis in chosen)
     if too_large or (not axes and data.ndim != shape_like.ndim):
         raise ShapeError(f"slice_like cannot cut {data.shape} down to {shape_like.shape} along the axes {chosen}.")
-    return _subarray(data, {axis: range(shape_like.shape[axis]) for axis in chosen})
+    return _subarray(data, {axis: whole(shape_like.shape[axis]) for axis in chosen})
 
 
 @operator("Crop")
@@ -65,9 +66,10 @@ def crop(*data: Tensor, offset: Ints = (0, 0), h_w: Ints = (0, 0), center_crop: 
     image, window = data[0].shape[2:], data[1].shape[2:] if len(data) == 2 else h_w
     margins = [size - wanted for size, wanted in zip(image, window, strict=True)]
     starts = tuple(margin // 2 for margin in margins) if center_crop else offset
-    if min(window) < 1 or not all(0 <= start <= margin for start, margin in zip(starts, margins, strict=True)):
+    fits = all(0 <= start <= margin for start, margin in zip(starts, margins, strict=True))
+    if not fits or any(size < 1 for size in window):
         raise ShapeError(f"Crop cannot take a window of {window} at {starts} from images of {image}.")
-    return _subarray(data[0], {2 + n: range(starts[n], starts[n] + window[n]) for n in range(2)})
+    return _subarray(data[0], {2 + n: counted(starts[n], window[n]) for n in range(2)})
 
 
 @operator("Pad", "pad")
