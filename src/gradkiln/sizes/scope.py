@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn
@@ -211,6 +211,18 @@ def checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
                 scope.is_zero(size)
             scope.is_negative(size - 1)
     return shape
+
+
+def has_symbols() -> bool:
+    """Return whether the trace in progress, if there is one, has run-time sizes."""
+    return (scope := _tracing.get()) is not None and scope.is_tracing and bool(scope.symbols)
+
+
+def pin_all(numbers: Iterable[Any]) -> None:
+    """Make constants of all the run-time sizes in these numbers at once. Return only if there are none."""
+    if dynamic := [number for number in map(current, numbers) if isinstance(number, Symbolic)]:
+        scope: Any = dynamic[0].scope
+        scope._abandon({name: scope.symbols[name].value for number in dynamic for name in number.symbols()})
 
 
 def current(number: Any) -> Any:

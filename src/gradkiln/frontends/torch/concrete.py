@@ -1,6 +1,7 @@
 """Gives Python the value of a traced tensor, where that does not depend on the batch."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from gradkiln.ops.constants import Fill
 from gradkiln.ops.random import Uniform
 from gradkiln.ops.views import Identity, Reshape
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.evaluation import with_numbers
+from gradkiln.sizes.scope import has_symbols, pin_all
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor
 
@@ -44,6 +47,8 @@ def concrete(tensor: Tensor, problem: str = BRANCH) -> Array:
     """Return the elements of a tensor that depends on constants and state alone. A guard checks those from state."""
     trace = active()
     node = tensor._as_node(trace)
+    if has_symbols():
+        _pin_sizes_under(node)
     storages = {state: storage for storage, state in trace.states.items()}
     inputs = [x for x in ancestors([node]) if isinstance(x.op, Input)]
     if inputs and all(x in storages for x in inputs) and trace.observer:
@@ -63,6 +68,14 @@ def concrete(tensor: Tensor, problem: str = BRANCH) -> Array:
     if low != high:
         raise DataDependenceError(_RANDOM)
     return low
+
+
+def _pin_sizes_under(node: Node) -> None:
+    """Make constants of the run-time sizes that a value depends on, unless it also depends on the batch's elements."""
+    nodes, numbers, states = list(ancestors([node])), list[Any](), set(active().states.values())
+    if all(x in states for x in nodes if isinstance(x.op, Input)):
+        with_numbers(tuple((x.shape, x.op) for x in nodes), lambda number: numbers.append(number) or number)  # type: ignore[func-returns-value]
+        pin_all(numbers)
 
 
 def _from_state(node: Node, storages: dict[Node, Storage]) -> Array:

@@ -18,12 +18,16 @@ from gradkiln.frontends.torch.concrete import DataDependenceError
 from gradkiln.frontends.torch.definitions import DEFINITIONS
 from gradkiln.frontends.torch.host_operators import lower_to_host, name_of
 from gradkiln.frontends.torch.keys import OwnKeys, last_reseeding, require_repeatable
-from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, result_device, result_layouts
+from gradkiln.frontends.torch.layouts import Layout, items_of, map_nested, result_device, result_layouts
 from gradkiln.frontends.torch.registry import Rule, rule_for
 from gradkiln.frontends.torch.results import conformed
+from gradkiln.frontends.torch.sizes.calls import ExactCall, dynamic_call, pin_sizes
+from gradkiln.frontends.torch.sizes.copies import AssumedCopies
+from gradkiln.frontends.torch.sizes.nodes import from_symbolic
 from gradkiln.frontends.torch.strided import StrideReads, strided_view
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.ops.constants import constant
+from gradkiln.sizes.scope import has_symbols, pin_all
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor, apply
 from gradkiln.tensors.torch_memory import array_of, our_dtype, require_supported_device, torch_view
@@ -52,7 +56,7 @@ class Dispatcher:
         self._tracer = tracer
         # The operators that are being decomposed, outermost first.
         self._outer: list[Any] = []
-        self.stride_reads = StrideReads()
+        self.stride_reads, self.copies = StrideReads(), AssumedCopies()
 
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default) and not isinstance(args[0], TracedTensor):
@@ -76,6 +80,7 @@ class Dispatcher:
 
     def _note_stride_read(self, op: Any, args: Any, kwargs: Any) -> None:
         root = self._tracer.value_of(args[0]).root
+        pin_all(root.layout.numbers)
         self.stride_reads.strides.add(root)
         if schemas.with_defaults(op, args, kwargs)[0][-1] is not None:
             self.stride_reads.offsets.add(root)
@@ -120,16 +125,16 @@ class Dispatcher:
             return NotImplemented
         if dtype := autocast.operand_type(op):
             args = map_nested(partial(self._autocast, dtype), args)
-        layouts = _view_layouts(op, args, kwargs) if rule.uses_meta else None
-        if _is_complex(layouts):
+        call = _call_of(op, args, kwargs) if rule.uses_meta else ExactCall(None)
+        if _is_complex(call.layouts):
             return NotImplemented
-        found = self._call_rule(rule, *schemas.with_defaults(op, args, kwargs), layouts)
+        found = self._call_rule(rule, *schemas.with_defaults(op, args, kwargs), call)
         if found is NotImplemented or not op._schema.returns:
             return found if found is NotImplemented else None
         if schemas.written_by(op) == [0]:
             return args[0]
         operands = [self._tracer.value_of(x) for x in items_of(torch.Tensor, args)]
-        if layouts is None:
+        if (layouts := call.layouts_for(found)) is None:
             device = result_device(args, kwargs)
             layouts = map_nested(lambda x: TracedValue.dense(x, device).layout if isinstance(x, Tensor) else x, found)
         return conformed(op, found, layouts, operands)
@@ -138,15 +143,15 @@ class Dispatcher:
         is_cast = isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype not in (dtype, torch.float64)
         return self(aten._to_copy.default, [x], {"dtype": dtype}) if is_cast else x
 
-    def _call_rule(self, rule: Rule, args: Any, kwargs: Any, layouts: Any) -> Any:
+    def _call_rule(self, rule: Rule, args: Any, kwargs: Any, call: ExactCall) -> Any:
         def ours(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return self._tracer.value_of(value).tensor
-            return our_dtype(value) if isinstance(value, torch.dtype) else value
+            return our_dtype(value) if isinstance(value, torch.dtype) else from_symbolic(value)
 
         named = {name: map_nested(ours, value) for name, value in kwargs.items() if name not in _PLACEMENT}
         if rule.takes_result:
-            named["result"] = map_nested(lambda x: ResultSpec.of(x) if isinstance(x, Layout) else x, layouts)
+            named["result"] = call.result_specs()
         return rule.lower(*map_nested(ours, args), **named)
 
     def _by_definition(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -156,12 +161,15 @@ class Dispatcher:
             return NotImplemented
         call = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
         try:
-            return self._decomposed(op, call, args, kwargs)
+            result = self._decomposed(op, call, args, kwargs)
         except DataDependenceError as error:
             # Some operators read values only to check them or to skip work, and have results of a fixed shape.
             if schemas.written_by(op) or op.is_view or not _has_tensor_results(op, args, kwargs):
                 raise error from None
             return self._on_host(op, args, kwargs)
+        if op.is_view and has_symbols():
+            self.copies.note(op, args[0], kwargs, result)
+        return result
 
     def _by_values(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Run an operator like `nonzero` or `item` at once, if the values of its operands are known."""
@@ -179,12 +187,14 @@ class Dispatcher:
                 raise DataDependenceError(problem)
             return torch_view(concrete.concrete(self._tracer.value_of(x).tensor, problem), x.dtype).to(x.device)
 
+        pin_sizes((args, kwargs))
         results = op(*map_nested(known, args), **map_nested(known, kwargs))
         return map_nested(lambda x: _constant(x) if isinstance(x, torch.Tensor) else x, results)
 
     def _by_strides(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if not op.is_view:
+        if not op.is_view or (hasattr(op, "impl_aten") and has_symbols() and not _is_complex(args)):
             return NotImplemented
+        pin_sizes((args, kwargs))
         base = self._tracer.value_of(args[0])
         if op.overloadpacket is aten.as_strided:  # Its meta kernel would refuse to reach outside the operand.
             _, shape, strides, offset = schemas.with_defaults(op, args, kwargs)[0]
@@ -208,8 +218,8 @@ class Dispatcher:
         function = decomposition_table.get(op)
         if function is None or op in self._outer or schemas.written_by(op) or _is_complex((args, kwargs)):
             return NotImplemented
-        layouts, checks = result_layouts(op, args, kwargs), active().checks
-        if _is_complex(layouts):
+        call, checks = _call_of(op, args, kwargs), active().checks
+        if _is_complex(call.layouts):
             return NotImplemented
         count = len(checks)
         try:
@@ -222,7 +232,7 @@ class Dispatcher:
             return found
         operands = [self._tracer.value_of(x) for x in items_of(torch.Tensor, args)]
         results = map_nested(lambda x: self._tracer.value_of(x).tensor if isinstance(x, torch.Tensor) else x, found)
-        return conformed(op, results, layouts, operands)
+        return conformed(op, results, call.layouts_for(results), operands)
 
     def _decomposed(self, op: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._outer.append(op)
@@ -233,6 +243,7 @@ class Dispatcher:
             self._outer.pop()
 
     def _on_host(self, op: Any, args: Any, kwargs: Any) -> Any:
+        pin_sizes((args, kwargs))
         self._tracer.report_host_call(name_of(self._outer[0] if self._outer else op), name_of(op))
         return lower_to_host(op, args, kwargs, self._tracer.value_of)
 
@@ -271,20 +282,21 @@ def _constant(tensor: torch.Tensor) -> TracedTensor:
     return TracedTensor(TracedValue(apply(lambda: constant(array), widen=False), layout))
 
 
-def _view_layouts(op: Any, args: Any, kwargs: Any) -> Any:
+def _call_of(op: Any, args: Any, kwargs: Any) -> ExactCall:
     try:
-        return result_layouts(op, args, kwargs)
+        return dynamic_call(op, args, kwargs) or ExactCall(result_layouts(op, args, kwargs))
     except (RuntimeError, ValueError):
         if op is not aten.view.default:
             raise
+    pin_sizes((args, kwargs))
     # A meta kernel may give other strides than the CPU's, as for attention. Our views work whatever the strides are.
     shape = result_layouts(aten.reshape.default, args, kwargs).shape
-    return Layout.dense(shape, args[0].dtype, args[0].device)._replace(is_view=True, offset=-1)
+    return ExactCall(Layout.dense(shape, args[0].dtype, args[0].device)._replace(is_view=True, offset=-1))
 
 
 def _has_tensor_results(op: Any, args: Any, kwargs: Any) -> bool:
     """Return whether the operator returns tensors whose shapes are known without the operands' values."""
     try:
-        return bool(items_of(Layout, result_layouts(op, args, kwargs)))
+        return bool(items_of(Layout, _call_of(op, args, kwargs).layouts))
     except (RuntimeError, NotImplementedError):
         return False

@@ -131,6 +131,7 @@ class TorchFunction:
         with tracer.suspended():
             kept.check_native_objects()
             tracer.assignments.finish()
+            tracer.copies.guard()
             given.require_same_shapes()
             convert = partial(_ours, tracer)
             loss = self._find_loss(result) if self._find_loss else None

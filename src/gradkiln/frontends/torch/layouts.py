@@ -12,7 +12,9 @@ import torch
 from gradkiln._dtypes import DType, Shape
 from gradkiln._lru import LruCache
 from gradkiln.frontends.torch.schemas import takes_keyword
+from gradkiln.frontends.torch.sizes.samples import sampled
 from gradkiln.loops.index import dense_strides
+from gradkiln.sizes.dims import is_one, same
 from gradkiln.tensors.torch_memory import CPU, our_dtype, require_supported_device
 
 _META = torch.device("meta")
@@ -32,13 +34,26 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor, is_view: bool = False) -> "Layout":
+        if tensor._has_symbolic_sizes_strides:
+            layout: Layout = tensor._value.layout
+            return layout._replace(is_view=is_view)
         shape, offset = tuple(tensor.shape), tensor.storage_offset()
         return Layout(shape, tensor.stride(), offset, tensor.dtype, is_view, tensor.device)
 
     @staticmethod
-    def dense(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":
-        strides = tuple(dense_strides([max(size, 1) for size in shape], None))
+    def dense(
+        shape: Sequence[int], dtype: torch.dtype, device: torch.device, order: Sequence[int] | None = None
+    ) -> "Layout":
+        strides = dense_strides([1 if same(size, 0) else size for size in shape], order)
         return Layout(tuple(shape), strides, 0, dtype, device=device)
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return *self.shape, *self.strides, self.offset
+
+    def with_numbers(self, new: Callable[[int], int]) -> "Layout":
+        shape, strides = tuple(map(new, self.shape)), tuple(map(new, self.strides))
+        return self._replace(shape=shape, strides=strides, offset=new(self.offset))
 
     @property
     def real(self) -> "Layout":
@@ -55,11 +70,17 @@ class Layout(NamedTuple):
         return 1 + sum((size - 1) * stride for size, stride in steps) if math.prod(self.shape) else 0
 
     @property
+    def axes_by_stride(self) -> list[int]:
+        """The axes from outermost to innermost. Of two with the same stride, one of length 1 lies inside."""
+        return sorted(range(len(self.shape)), key=lambda x: (-sampled(self.strides[x]), is_one(self.shape[x])))
+
+    @property
     def order(self) -> tuple[int, ...] | None:
         """The axes from outermost to innermost, or None if the memory has gaps or repeats."""
-        order = tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+        order = tuple(sorted(range(len(self.shape)), key=lambda axis: -sampled(self.strides[axis])))
         steps = zip(self.shape, self.strides, dense_strides(self.shape, order), strict=True)
-        return order if 0 in self.shape or all(size == 1 or ours == dense for size, ours, dense in steps) else None
+        is_dense = all(is_one(size) or same(ours, dense) for size, ours, dense in steps)
+        return order if is_dense or any(same(size, 0) for size in self.shape) else None
 
 
 class ResultSpec(NamedTuple):
@@ -93,14 +114,16 @@ def items_of(kind: Any, value: Any) -> list[Any]:
 def _key(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return Layout.of(value)
+    if isinstance(value, Layout):
+        return value
     if isinstance(value, list | tuple):
         return tuple(map(_key, value))
     return None if isinstance(value, torch.Generator) else (type(value), value)
 
 
 def _on_meta(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        layout = Layout.of(value)
+    if isinstance(value, torch.Tensor | Layout):
+        layout = value if isinstance(value, Layout) else Layout.of(value)
         memory = torch.empty(layout.offset + layout.span, dtype=layout.dtype, device=_META)
         return memory.as_strided(layout.shape, layout.strides, layout.offset)
     return _META if isinstance(value, torch.device) else None if isinstance(value, torch.Generator) else value
@@ -119,8 +142,11 @@ def result_device(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.devic
 
 def result_layouts(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Return the operator's results, with a `Layout` for each tensor. Bad arguments raise PyTorch's own error."""
+    return meta_layouts(op, args, kwargs, result_device(args, kwargs))
 
-    device = result_device(args, kwargs)
+
+def meta_layouts(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device) -> Any:
+    """Implement `result_layouts`. A `Layout` may stand for any tensor, and no size may be known only at run time."""
 
     def infer() -> tuple[Any]:
         positional, named = map_nested(_on_meta, (list(args), dict(kwargs)))

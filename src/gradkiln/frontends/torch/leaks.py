@@ -10,19 +10,23 @@ import torch
 
 from gradkiln._errors import UsageError
 from gradkiln.frontends.torch import concrete
+from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES, from_symbolic
 from gradkiln.frontends.torch.traced_tensor import TracedTensor
 from gradkiln.jit.guards.conditions import is_scalar
 from gradkiln.jit.guards.memos import MEMOIZED
 from gradkiln.jit.guards.namespaces import is_builtin, is_ours
 from gradkiln.jit.guards.objects import ObjectTable
+from gradkiln.sizes.scope import pin_all
 from gradkiln.tensors.context import Trace
 from gradkiln.tensors.torch_memory import torch_view
 
 _NOT_SEARCHED = (type, ModuleType, FrameType, TracebackType, GeneratorType)
+# These have a value only in a run.
+TRACED = (TracedTensor, *SYMBOLIC_TYPES)
 
 
 def tensors_under(values: Iterable[Any], objects: ObjectTable) -> Iterator[torch.Tensor]:
-    """Yield the tensors among the values, and inside those of them that the trace has made."""
+    """Yield the tensors and run-time sizes among the values, and inside those of them that the trace has made."""
     pending, visited = list(values), set()
     while pending:
         value = pending.pop()
@@ -30,7 +34,7 @@ def tensors_under(values: Iterable[Any], objects: ObjectTable) -> Iterator[torch
         if is_scalar(kind) or id(value) in visited:
             continue
         visited.add(id(value))
-        if issubclass(kind, torch.Tensor):
+        if issubclass(kind, (torch.Tensor, *SYMBOLIC_TYPES)):
             yield value
         elif not (objects.knows(value) or issubclass(kind, _NOT_SEARCHED) or is_ours(kind)):
             is_function = kind is FunctionType
@@ -38,7 +42,7 @@ def tensors_under(values: Iterable[Any], objects: ObjectTable) -> Iterator[torch
 
 
 def traced_under(values: Iterable[Any], objects: ObjectTable) -> list[TracedTensor]:
-    return [tensor for tensor in tensors_under(values, objects) if isinstance(tensor, TracedTensor)]
+    return [tensor for tensor in tensors_under(values, objects) if isinstance(tensor, TRACED)]
 
 
 def in_native_objects(objects: ObjectTable) -> Iterator[tuple[Any, str, list[TracedTensor]]]:
@@ -65,6 +69,8 @@ def clear_caches(objects: ObjectTable) -> bool:
 
 def give_values(trace: Trace, tensors: list[TracedTensor], label: str) -> bool:
     """Make real tensors of traced ones, in place, and return whether all their values are known before a run."""
+    pin_all(map(from_symbolic, tensors))
+    tensors = [tensor for tensor in tensors if isinstance(tensor, TracedTensor)]
     if any(tensor.requires_grad for tensor in tensors):
         return False
     try:

@@ -7,14 +7,18 @@ keyword `result` gets the `ResultSpec` that PyTorch would give, or a sequence of
 A rule returns tensors, which are converted to the result's type. It may return None for a result that only PyTorch's
 own backward pass reads, or `NotImplemented` to leave the call to a decomposition or a host call. A view's rule returns
 a view of its first operand.
+
+Any size or number may be known only at run time. A rule for a view then needs an entry in `sizes/views.py`, and one
+that reads `result.shape` needs one in `sizes/shapes.py`. Without that, the operator makes constants of its sizes.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -41,6 +45,10 @@ def rule(names: str, *, uses_meta: bool = True) -> Callable[[F], F]:
     return register
 
 
-def rule_for(op: torch._ops.OpOverload) -> Rule | None:
+def entry_for(table: Mapping[str, T], op: torch._ops.OpOverload) -> T | None:
     prefix = "" if op.namespace == "aten" else f"{op.namespace}::"
-    return _rules.get(prefix + op.__name__) or _rules.get(prefix + op.overloadpacket.__name__)
+    return table.get(prefix + op.__name__) or table.get(prefix + op.overloadpacket.__name__)
+
+
+def rule_for(op: torch._ops.OpOverload) -> Rule | None:
+    return entry_for(_rules, op)

@@ -1,4 +1,4 @@
-"""Repeats, after every run, the assignments by which traced code keeps tensors.
+"""Repeats, after every run, the assignments by which traced code keeps tensors or run-time sizes.
 
 A forward hook that collects activations does that, and so does `self.h = h`. The trace's assignments are undone, and
 their tensors become extra results of the program. If the code also read the tensor that it replaced, the program
@@ -79,7 +79,7 @@ def undo_stores(trace: Trace) -> list[Store]:
     while found := [
         store
         for store, tensors in changes.items()
-        if any(isinstance(tensor, TracedTensor) or id(tensor) in replaced for tensor in tensors)
+        if any(isinstance(tensor, leaks.TRACED) or id(tensor) in replaced for tensor in tensors)
     ]:
         for store in found:
             del changes[store]

@@ -9,6 +9,9 @@ import torch
 
 from gradkiln._errors import UsageError
 from gradkiln.frontends.torch.layouts import Layout
+from gradkiln.frontends.torch.sizes.nodes import to_symbolic
+from gradkiln.sizes.dims import is_dynamic
+from gradkiln.sizes.scope import has_symbols
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.torch_memory import torch_dtype
 
@@ -57,9 +60,12 @@ class TracedTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, value: TracedValue) -> Any:
-        shape, strides, offset, dtype, _, device = value.layout
+        layout, options = value.layout, dict[str, Any](requires_grad=value.tensor.requires_grad)
+        if has_symbols() and is_dynamic(*layout.numbers):
+            # PyTorch would work out the size of a storage that the tensor does not have, through many slow calls.
+            layout, options = layout.with_numbers(to_symbolic), options | {"storage_size": 0}
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=device, requires_grad=value.tensor.requires_grad
+            cls, *layout[:3], dtype=layout.dtype, device=layout.device, **options
         )
         tensor._value = value
         return tensor

@@ -12,16 +12,21 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradkiln import _debug
 from gradkiln._errors import UsageError, current_layer, user_frame
 from gradkiln._system import ForkSafeLock
 from gradkiln.frontends.torch import autocast, causal_hint, concrete, function_calls, gradients, packing
 from gradkiln.frontends.torch.data_assignment import DataAssignments
 from gradkiln.frontends.torch.dispatch import Dispatcher
 from gradkiln.frontends.torch.keys import global_keys
-from gradkiln.frontends.torch.layouts import items_of
+from gradkiln.frontends.torch.layouts import items_of, map_nested
 from gradkiln.frontends.torch.modes import has_custom_saving, modes_for_tracing, script_guard
+from gradkiln.frontends.torch.sizes.calls import pin_sizes
+from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES
+from gradkiln.frontends.torch.sizes.numbers import for_user
 from gradkiln.frontends.torch.state import TorchState
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
+from gradkiln.sizes.scope import has_symbols
 from gradkiln.tensors.context import Trace, gradient_mode, recording
 from gradkiln.tensors.torch_memory import torch_view
 
@@ -42,7 +47,7 @@ class Tracer:
         # Whether a backward pass that is being recorded will itself be differentiated.
         self.creates_graph = False
         self._layers, self._reported, self._dispatcher = layers, reported, Dispatcher(self)
-        self.stride_reads = self._dispatcher.stride_reads
+        self.stride_reads, self.copies = self._dispatcher.stride_reads, self._dispatcher.copies
         self.assignments = DataAssignments(self)
         self._hooked: set[int] = set()
         self._scripted: set[int] = set()
@@ -168,8 +173,24 @@ class _FunctionMode(TorchFunctionMode):
         if args and _is_real(args[0]) and args[0] not in tracer.state:
             with tracer.suspended():
                 tracer.state.add(args[0])
-        handler = _HANDLERS.get(function)
-        return handler(tracer, *args, **kwargs) if handler else function(*args, **kwargs)
+        if handler := _HANDLERS.get(function):
+            function = partial(handler, tracer)
+        if not has_symbols():
+            return function(*args, **kwargs)
+        try:
+            return for_user(function(*args, **kwargs))
+        except Exception:
+            # Parts of PyTorch take only plain sizes. The caller might catch the error, and go on in another way.
+            if not _debug.enabled("strict_sizes"):
+                with tracer.suspended():
+                    pin_sizes(map_nested(_unwrapped, (args, kwargs)))
+            raise
+
+
+def _unwrapped(value: Any) -> Any:
+    while isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value):
+        value = _functorch.get_unwrapped(value)
+    return value
 
 
 def _is_real(value: Any) -> bool:
@@ -196,8 +217,8 @@ def _set_requires_grad(tracer: Tracer, tensor: torch.Tensor, requires_grad: bool
 
 
 def _from_items(make: Callable[..., Any], tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    """Handle `torch.tensor([a, b])`, which would read the memory of the tensors in the list."""
-    if not (args and isinstance(args[-1], list | tuple) and items_of(torch.Tensor, args[-1])):
+    """Handle `torch.tensor([a, b])`, which would read the memory of the tensors in the list, or the sizes' values."""
+    if not (args and not isinstance(args[-1], torch.Tensor) and items_of((torch.Tensor, *SYMBOLIC_TYPES), args[-1])):
         return make(*args, **kwargs)
     requires_grad = kwargs.pop("requires_grad", False)
 
@@ -206,6 +227,8 @@ def _from_items(make: Callable[..., Any], tracer: Tracer, *args: Any, **kwargs: 
             return torch.stack(list(map(stacked, data)))
         if isinstance(data, torch.Tensor):
             return data.detach().reshape(()).to(kwargs.get("dtype") or data.dtype)
+        if isinstance(data, SYMBOLIC_TYPES):
+            return (args[0].new_full if args[:-1] else torch.full)((), data, **kwargs)
         return make(*args[:-1], data, **kwargs)
 
     result = stacked(args[-1]).to(kwargs.get("dtype") or (args[0].dtype if args[:-1] else None))

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 import torch
 
 from gradkiln._errors import DTypeError
+from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES, from_symbolic
 from gradkiln.jit import pytree
 from gradkiln.jit.pytree import Static
 from gradkiln.jit.signatures import ByIdentity
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.tensors.host import is_array
 from gradkiln.tensors.torch_memory import CPU
 
@@ -60,7 +62,8 @@ def copied(value: Any) -> Rebuilt:
 def encode(value: Any, convert: Callable[[Any], Any], may_copy: Callable[[Any], bool], copies_all: bool = False) -> Any:
     """Return the tree of a value. `convert` replaces each array, and `may_copy` selects the objects to take apart.
 
-    Those that hold no array are kept as they are, unless it `copies_all`.
+    A run-time size stays a leaf. Objects that hold no array and no such size are kept as they are, unless it
+    `copies_all`.
     """
     open_objects: set[int] = set()
     arrays = 0
@@ -69,6 +72,11 @@ def encode(value: Any, convert: Callable[[Any], Any], may_copy: Callable[[Any], 
         nonlocal arrays
         if value is None or type(value) in (bool, int, str):
             return value
+        if isinstance(value, SYMBOLIC_TYPES):
+            arrays += is_dynamic(number := from_symbolic(value))
+            return number if is_dynamic(number) else visit(number)
+        if type(value) is torch.Size and any(isinstance(size, SYMBOLIC_TYPES) for size in value):
+            return Rebuilt(static(torch.Size), (visit(tuple(value)),))
         if is_array(value):
             arrays += 1
             if not isinstance(value, torch.Tensor) or (value.is_cpu and not value.is_complex()):

@@ -10,6 +10,7 @@ from gradkiln.frontends.torch.registry import rule
 from gradkiln.frontends.torch.rules.operands import in_place_of
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.constants import iota
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.tensors import creation
 from gradkiln.tensors.tensor import Tensor, apply
 from gradkiln.tensors.torch_memory import our_dtype
@@ -43,7 +44,8 @@ def _fill(x: Tensor, value: Any = 0, *, result: ResultSpec) -> Tensor:
 def _arange(*bounds: Any, result: ResultSpec, **options: Any) -> Tensor:
     start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     if not is_float(result.dtype):
-        return apply(lambda: ew.add(ew.mul(iota(result.shape, 0), int(step)), int(start)))
+        start, step = (x if is_dynamic(x) and isinstance(x, int) else int(x) for x in (start, step))
+        return apply(lambda: ew.add(ew.mul(iota(result.shape, 0), step), start))
     return apply(lambda: ew.add(ew.mul(ew.cast(iota(result.shape, 0), float64), step), start))
 
 

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from gradkiln._dtypes import boolean, uint8
 from gradkiln._errors import ShapeError
 from gradkiln.frontends.torch.concrete import SHAPE, concrete, is_constant
 from gradkiln.frontends.torch.registry import rule
 from gradkiln.frontends.torch.rules.operands import independent_of
 from gradkiln.nn import functional as F
+from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import overwrite
 from gradkiln.tensors import creation, functions, indexing
 from gradkiln.tensors.methods import rearrange
@@ -66,6 +65,8 @@ def _is_mask(index: Tensor | None) -> bool:
 
 def _key(indices: Sequence[Tensor | None], count: int = 1) -> tuple[Any, ...]:
     """Return the key for our indexing. A mask's value must be known, unless something else says how many it picks."""
+    if not any(map(_is_mask, indices)):
+        return tuple(slice(None) if index is None else index for index in indices)
     counts = [count, *(x.shape[-1] for x in indices if x is not None and x.shape and not _is_mask(x))]
     count, key = next((each for each in counts if each != 1), 1), list[Any]()
     for index in indices:
@@ -129,7 +130,7 @@ def _added_at(x: Tensor, key: tuple[Any, ...], values: Tensor) -> Tensor:
 
 @rule("masked_select", uses_meta=False)
 def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
-    shape = np.broadcast_shapes(x.shape, mask.shape) or (1,)
+    shape = common_shape("masked_select", [x.shape, mask.shape]) or (1,)
     return x.expand(shape)[_key([mask.expand(shape)])]
 
 

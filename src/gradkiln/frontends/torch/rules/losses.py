@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from gradkiln._dtypes import arithmetic_type
 from gradkiln.frontends.torch.layouts import ResultSpec
 from gradkiln.frontends.torch.registry import rule
 from gradkiln.nn import functional as F
+from gradkiln.ops.promotion import common_shape
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.functions import require, where
 from gradkiln.tensors.tensor import Tensor
@@ -38,7 +37,7 @@ def _nll_loss_forward(x: Tensor, target: Tensor, weight: Tensor | None, reductio
 
 
 def _broadcast(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    shape = np.broadcast_shapes(x.shape, target.shape)
+    shape = common_shape("a loss", [x.shape, target.shape])
     return (x, target) if x.shape == target.shape else (x.expand(shape), target.expand(shape))
 
 

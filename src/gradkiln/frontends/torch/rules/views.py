@@ -7,7 +7,9 @@ from typing import Any
 from gradkiln.frontends.torch.layouts import ResultSpec
 from gradkiln.frontends.torch.registry import rule
 from gradkiln.frontends.torch.rules.operands import in_place_of
+from gradkiln.frontends.torch.sizes.views import slice_of
 from gradkiln.ops.bits import reinterpret
+from gradkiln.sizes.dims import same
 from gradkiln.tensors import functions
 from gradkiln.tensors.tensor import Tensor
 
@@ -26,7 +28,7 @@ def _view_as_type(x: Tensor, dtype: Any) -> Any:
 
 @rule("expand")
 def _expand(x: Tensor, size: Sequence[int], *, implicit: bool, result: ResultSpec) -> Tensor:
-    return x.view(result.shape) if math.prod(result.shape) == x.numel() else x.expand(result.shape)
+    return x.view(result.shape) if same(math.prod(result.shape), x.numel()) else x.expand(result.shape)
 
 
 @rule("prims::broadcast_in_dim")
@@ -37,7 +39,7 @@ def _broadcast_in_dim(x: Tensor, shape: Sequence[int], dims: Sequence[int]) -> T
 
 @rule("slice.Tensor")
 def _slice(x: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Tensor:
-    return x._along(dim, slice(start, end, step))
+    return x._along(dim, slice_of(start, end, step))
 
 
 @rule("slice_scatter")
