@@ -1,5 +1,6 @@
 """The algebra of sizes, against Python's integers."""
 
+import itertools
 import math
 import operator
 import random
@@ -111,6 +112,32 @@ def test_what_guards_admit_gives_pythons_result(use):
 )
 def test_an_equality_narrows_the_symbols_as_little_as_it_can(function, values, expected):
     assert ", ".join(map(text_of, traced(function, *values)[0].shapes[0])) == expected
+
+
+@pytest.mark.parametrize("rounding", [math.floor, math.ceil, math.trunc])
+@pytest.mark.parametrize(
+    ("number", "is_guarded"),
+    [
+        (lambda a, b: a / 4, False),
+        (lambda a, b: a * 1.5 + b / 8, False),
+        (lambda a, b: -3 * a / b, False),
+        (lambda a, b: (a + 2) / 3 + 1, False),
+        (lambda a, b: a * 0.29, True),
+        (lambda a, b: a / 49 * 49 - b, True),
+        (lambda a, b: a * (7 / b), True),
+        (lambda a, b: a**0.5, True),
+    ],
+)
+def test_a_rounded_float_is_a_size_with_pythons_value(rounding, number, is_guarded):
+    for values in [(100, 3), (1, 1), (7, 49)]:
+        shapes, result = traced(lambda a, b: rounding(number(a, b)), *values)
+        assert shapes.solve([values]) is not None
+        for a, b in itertools.product([*range(1, 30), 100, 200, 2**31 - 1], [1, 3, 49]):
+            if (symbols := shapes.solve([(a, b)])) is None:
+                assert is_guarded
+            else:
+                found = substituted(result, dict(zip(shapes.scope.symbols, symbols, strict=True)))
+                assert found == rounding(number(a, b))
 
 
 def test_a_swallowed_retrace_still_happens():

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from oracle import agree, normal
 
+import gradkiln as gk
 from gradkiln.compiler.autodiff import gradients
 from gradkiln.graph.concrete import concrete_copies
 from gradkiln.graph.graph import input_node
@@ -34,6 +35,7 @@ class Traced:
         trace, values = self.trace, self.shapes.solve([array.shape for array in arrays])
         symbols = dict(zip(self.shapes.scope.symbols, values, strict=True))
         given = dict(zip(self.inputs, arrays, strict=True)) | {node: x.array for x, node in trace.states.items()}
+        gk.manual_seed(0)
         given |= {node: np.asarray(fetch()) for node, fetch in trace.feeds.items()}
         roots = [*self.results, *trace.writes.values(), *(check.failed for check in trace.checks)]
         copies = concrete_copies([*roots, *given, self.upstream], lambda number: substituted(number, symbols))
@@ -81,3 +83,24 @@ def agree_at_other_sizes(traced, function, arrays, count=3):
         fixed = Traced(function, [array.dtype for array in arrays], SymbolicShapes.constant(shapes))
         for got, expected in zip(traced.run(others), fixed.run(others), strict=True):
             agree(got, expected, what=str(shapes))
+
+
+def compiled_agrees(traced, function, arrays, count=3, device="cpu"):
+    """Compile with `dynamic=True`, and compare the result and the gradients with the interpreter's at several sizes."""
+
+    def with_gradients(upstream, *tensors):
+        floats = [x.requires_grad_() for x in tensors if x.is_floating_point()]
+        result = function(*tensors)
+        if not (floats and result.is_floating_point()):
+            return [result]
+        return [result, *(x for x in gk.autograd.grad(result, floats, upstream, allow_unused=True) if x is not None)]
+
+    compiled = gk.compile(with_gradients, dynamic=True, device=device)
+    for shapes in [*itertools.islice(traced.admitted_shapes(np.random.default_rng(1)), count)][::-1]:
+        others = [np.asarray(resized(*each)) for each in zip(arrays, shapes, strict=True)]
+        expected = traced.run(others)
+        if not any(expected[len(expected) - len(traced.trace.checks) :]):
+            got = compiled(*map(gk.tensor, [normal(*expected[0].shape), *others]))
+            for pair in zip(got, expected[: len(traced.results)], strict=True):
+                agree(*pair, what=str(shapes))
+    return compiled.compilations
