@@ -40,12 +40,13 @@ class Guard(NamedTuple):
 class Retrace(BaseException):
     """Abandons a trace. It is no `Exception`, so that users' handlers let it pass.
 
-    `replacements` gives some symbols in terms of the others, or of themselves as `step * symbol + offset`.
+    `replacements` gives some symbols in terms of the others, or of themselves as `step * symbol + offset`. `is_pin`
+    says that Python needed a plain number, and did not merely find two sizes to be equal.
     """
 
-    def __init__(self, scope: SizeScope, replacements: dict[str, Dim]) -> None:
+    def __init__(self, scope: SizeScope, replacements: dict[str, Dim], is_pin: bool = False) -> None:
         super().__init__(f"a run-time size is needed as {', '.join(map(text_of, replacements.values()))}.")
-        self.scope, self.replacements, self.place = scope, replacements, user_place()
+        self.scope, self.replacements, self.place, self.is_pin = scope, replacements, user_place(), is_pin
 
 
 class SizeScope:
@@ -125,10 +126,10 @@ class SizeScope:
         return number.value
 
     def pin(self, number: Symbolic) -> NoReturn:
-        self._abandon({name: self.symbols[name].value for name in number.symbols()})
+        self._abandon({name: self.symbols[name].value for name in number.symbols()}, is_pin=True)
 
-    def _abandon(self, replacements: dict[str, Dim]) -> NoReturn:
-        retrace = self._retrace or Retrace(self, replacements)
+    def _abandon(self, replacements: dict[str, Dim], is_pin: bool = False) -> NoReturn:
+        retrace = self._retrace or Retrace(self, replacements, is_pin)
         if self.is_tracing:
             self._retrace = retrace
         raise retrace

@@ -40,7 +40,7 @@ class Prediction(nn.Module):
         x = x if buffers["input_mean"] is None else (x - buffers["input_mean"]) / buffers["input_std"]
         y = runs.first_output(self.model(x))
         mean, std = buffers["target_mean"], buffers["target_std"]
-        return y if mean is None else y.reshape(len(y), -1) * std + mean
+        return y if mean is None else y.reshape(y.shape[0], -1) * std + mean
 
     def _state(self) -> dict[str, Tensor]:
         return self.model._state()

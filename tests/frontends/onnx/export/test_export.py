@@ -1,10 +1,9 @@
 """ONNX Runtime gives our outputs from the files that `gk.onnx.save` writes, at sizes other than the example's."""
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
+from onnx_export import Function, interpreted
 from oracle import OURS, THOROUGHNESS, agree, normal
 from records import RECORDS
 
@@ -13,12 +12,8 @@ from benchmarks.ports import PORTS
 from gradkiln import nn
 from gradkiln.frontends.mxnet.operators.layers.recurrent import rnn as mxnet_rnn
 from gradkiln.frontends.onnx.proto import writer
-from gradkiln.graph.graph import input_node
-from gradkiln.graph.interpreter import evaluate
-from gradkiln.jit import pytree
 from gradkiln.nn import functional as F
 from gradkiln.nn.utils import parametrize
-from gradkiln.tensors.context import Trace, recording
 from tests.mxnet.test_golden import MODELS, matches, read_case
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(torch|records)")
@@ -27,61 +22,6 @@ LENGTH = {"input": {0: "batch", 1: "length"}}
 
 def sampled(cases, every):
     return list(cases)[:: 1 if THOROUGHNESS > 1 else every]
-
-
-class Function(nn.Module):
-    """`function(*inputs)`, or with layers `function(self, *inputs)`."""
-
-    def __init__(self, function, **layers):
-        super().__init__()
-        self.function, self.has_layers = function, bool(layers)
-        for name, layer in layers.items():
-            setattr(self, name, layer)
-
-    def forward(self, *inputs):
-        return self.function(*[self] * self.has_layers, *inputs)
-
-
-def interpreted(model, *arrays):
-    """Our outputs, without the time that compiling takes."""
-    nodes, leaves = [input_node(x.shape, x.dtype) for x in arrays], []
-    with recording(Trace()) as trace:
-        pytree.flatten_into(model.eval()(*(gk.Tensor._from_node(trace, node) for node in nodes)), leaves)
-        outputs = [leaf._as_node(trace) for leaf in leaves if leaf is not None]
-    given = dict(zip(nodes, arrays, strict=True)) | {node: storage.array for storage, node in trace.states.items()}
-    for check in trace.checks:
-        if evaluate([check.failed], given)[0]:
-            raise check.make_error(0)
-    return evaluate(outputs, given)
-
-
-class Saved:
-    def __init__(self, path):
-        onnx.checker.check_model(path, full_check=True)
-        self.path, self.proto, options = path, onnx.load(path), onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        self.session = onnxruntime.InferenceSession(path, options)
-        self.operators = [node.op_type for node in self.proto.graph.node]
-        self.weights = {x.name: onnx.numpy_helper.to_array(x) for x in self.proto.graph.initializer}
-        self.inputs = {x.name: x.shape for x in self.session.get_inputs()}
-        self.outputs = {x.name: x.shape for x in self.session.get_outputs()}
-
-    def __call__(self, *arrays):
-        return self.session.run(None, dict(zip(self.inputs, arrays, strict=True)))
-
-    def agrees(self, model, *arrays):
-        for got, expected in zip(self(*arrays), interpreted(model, *arrays), strict=True):
-            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-            agree(got, expected)
-
-
-@pytest.fixture
-def export(tmp_path):
-    def export(model, *examples, **options):
-        gk.onnx.save(model, tmp_path / "model.onnx", *examples, **options)
-        return Saved(tmp_path / "model.onnx")
-
-    return export
 
 
 @pytest.mark.parametrize("dtype", ["half", "float", "double"])
@@ -118,7 +58,8 @@ def agrees_at_other_batches(export, model, arrays):
         except gk.Error:
             continue
         for got, wanted in zip(saved(*with_batch(arrays, size)), expected, strict=True):
-            agree(got if size > 1 else got.reshape(wanted.shape), wanted)  # squeeze() also drops a batch of 1
+            assert got.shape == wanted.shape
+            agree(got, wanted)
     return saved
 
 
@@ -336,7 +277,7 @@ SIZE_RULES = {
     ),
     "unbiased": lambda x: (x.var(), x.std(1)),
     "spaced": lambda x: x + gk.linspace(0, 1, len(x))[:, None],
-    "rolled": lambda x: x.roll(1, 1) + np.arange(x.shape[1], dtype=np.float32),
+    "rolled": lambda x: x.roll(1, 1) + gk.arange(x.shape[1]),
     "padded to a multiple": lambda x: F.pad(x, (0, -x.shape[1] % 4)).unflatten(1, (-1, 4)),
     "sorted": lambda x: (x.sort(1), x.topk(1, 0)),
 }
@@ -442,16 +383,6 @@ def test_large_weights_lie_beside_the_file(export, monkeypatch, tmp_path):
     export(model, normal(2, 30)).agrees(model, normal(3, 30))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert (tmp_path / "model.onnx").stat().st_size < 1500
-
-
-def test_one_error_names_every_layer_that_needs_fixed_sizes(export, tmp_path):
-    unrolled = Function(lambda x: sum(x[row] for row in range(len(x))))
-    table = Function(lambda x: x + np.sin(np.arange(len(x)))[:, None])
-    model = Function(lambda self, x: (self.unrolled(x), self.table(x)), unrolled=unrolled, table=table)
-    with pytest.raises(gk.Error, match=r'(?s)layer "unrolled".*layer "table".*dynamic_axes=\{\}'):
-        export(model, normal(2, 3))
-    assert not list(tmp_path.iterdir())
-    export(model, normal(2, 3), dynamic_axes={}).agrees(model, normal(2, 3, seed=1))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Exports a module as an ONNX model. save.py is the entry point.
 
-A trace has only concrete shapes, so the model is traced at several sizes of each dynamic axis (sample_sizes.py). The
-traces are matched node by node (alignment.py) and lowered to ONNX (lowering.py). A number that differs between them
-becomes a formula of the sizes (size_formulas.py).
+The model is traced with a symbol for each dynamic axis and lowered to ONNX (lowering.py), which writes each size as
+arithmetic on the inputs' shapes (size_arithmetic.py). A trace is right in the region of sizes that its guards admit
+(regions.py). Sizes outside it get traces of their own (branches.py), and the file fails at all others (dispatch.py).
 """

@@ -2,16 +2,20 @@
 
 import math
 
+from gradkiln._dtypes import boolean
 from gradkiln.graph.graph import Input
 from gradkiln.graph.node import Node, ancestors, substitute
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.adaptive_pooling import OverlapMax, OverlapSums, cell_members
 from gradkiln.ops.attention import Attention
 from gradkiln.ops.composite import Composite
 from gradkiln.ops.constants import Fill, filled_with
+from gradkiln.ops.indexing import take
 from gradkiln.ops.matmul import matmul
 from gradkiln.ops.normalization import softmax
 from gradkiln.ops.pooling import MaxPool
 from gradkiln.ops.reduction import reduce
+from gradkiln.ops.tables import Table
 from gradkiln.ops.views import Expand, Flip, Identity, Permute, Reshape, Slice, permute, reshape, swap_axes
 
 
@@ -25,6 +29,9 @@ def _simplify_node(node: Node, original: Node) -> Node:
         return node.inputs[0]
     if isinstance(op, Attention):
         return _attention(op, node)
+    # Only gradients use the positions of the maxima.
+    if (isinstance(op, OverlapMax) and not op.winner) or (isinstance(op, OverlapSums) and len(node.inputs) == 1):
+        return _adaptive_pool(op, node)
     if isinstance(op, MaxPool | Composite):
         return op.decompose(node) or node
     if not isinstance(op, Reshape | Permute | Expand | Slice | Flip):
@@ -42,6 +49,17 @@ def _merged_permutations(node: Node) -> Node:
     if isinstance(node.op, Permute) and isinstance(x.op, Permute):
         return permute(x.inputs[0], [x.op.axes[axis] for axis in node.op.axes])
     return node
+
+
+def _adaptive_pool(op: OverlapMax | OverlapSums, node: Node) -> Node:
+    """Gather the members of each cell along a new axis, and reduce that."""
+    x, axis = node.inputs[0], op.axis
+    members, lengths = cell_members(x.shape[axis], node.shape[axis])
+    picked = take(x, members.node(), axis)
+    if isinstance(op, OverlapSums):
+        belongs = Table.arange(members.shape[1]) < lengths.unsqueezed()
+        picked = ew.where(belongs.unsqueezed(len(x.shape) - axis - 1).node(boolean), picked, 0)
+    return reshape(reduce("sum" if isinstance(op, OverlapSums) else "max", picked, [axis + 1]), node.shape)
 
 
 def _attention(op: Attention, node: Node) -> Node:

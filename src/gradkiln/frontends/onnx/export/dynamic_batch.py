@@ -8,7 +8,8 @@ from gradkiln._errors import Error
 from gradkiln.frontends.onnx.interpreter import SHAPE_INPUTS
 from gradkiln.frontends.onnx.onnx_module import OnnxModule
 from gradkiln.frontends.onnx.proto.graphs import defined_in, replace_nodes, unused_name
-from gradkiln.jit.trace import placeholder
+from gradkiln.jit.trace import placeholder, tracing_sizes
+from gradkiln.sizes.scope import Retrace, SizeScope
 from gradkiln.tensors.context import Trace, recording
 
 # The size traced for axes that the file leaves dynamic. Strided networks can halve it evenly several times.
@@ -23,12 +24,8 @@ def original_model(network: OnnxModule) -> tuple[ModelProto, bool]:
     batch_sizes = {x.shape[0] for x in parsed.inputs if x.shape}
     if len(batch_sizes) != 1 or not isinstance(fixed := next(iter(batch_sizes)), int):
         return model, not any(isinstance(first, int) for first in batch_sizes)
-    try:
-        # Two arbitrary batch sizes are traced, since another axis may equal one of them by chance.
-        adapted, again = (_adapted_at(network, fixed + more) for more in (1, 6))
-    except Error:
-        return model, False
-    if adapted != again or not adapted.keys() <= {node.output[0] for node in graph.node}:
+    adapted = _adapted_nodes(network, fixed)
+    if adapted is None or not adapted.keys() <= {node.output[0] for node in graph.node}:
         return model, False
 
     taken, nodes = defined_in(graph), []
@@ -45,14 +42,22 @@ def original_model(network: OnnxModule) -> tuple[ModelProto, bool]:
     return model, True
 
 
-def _adapted_at(network: OnnxModule, batch: int) -> dict[str, int]:
-    """Trace the network at this batch size. Return the rank of each output whose stored shape had to be changed."""
-    with recording(Trace()) as trace:
-        given = {}
-        for x in network._model.parsed.inputs:
-            shape = [size if isinstance(size, int) else _SAMPLE_SIZE for size in x.shape or ()]
-            given[x.name] = placeholder(trace, (batch, *shape[1:]) if shape else (), x.dtype or float32)
-        return network._interpret(given)[1].adapted
+def _adapted_nodes(network: OnnxModule, fixed: int) -> dict[str, int] | None:
+    """Trace the network with a run-time batch size. Return the rank of each output whose stored shape was changed.
+
+    Return None if the network does not take that: it fails, or the size becomes a constant.
+    """
+    scope = SizeScope()
+    batch = scope.symbol(fixed + 1)
+    try:
+        with tracing_sizes(scope), recording(Trace()) as trace:
+            given = {}
+            for x in network._model.parsed.inputs:
+                shape = [size if isinstance(size, int) else _SAMPLE_SIZE for size in x.shape or ()]
+                given[x.name] = placeholder(trace, (batch, *shape[1:]) if shape else (), x.dtype or float32)
+            return network._interpret(given)[1].adapted
+    except (Error, Retrace):
+        return None
 
 
 def _make_batch_dynamic(node: NodeProto, rank: int, taken: set[str]) -> list[NodeProto]:

@@ -15,6 +15,8 @@ DynamicAxes: TypeAlias = Mapping[str, Mapping[int, str] | Sequence[int]]
 # The name of each dynamic axis of a tensor, or None where a name should be generated.
 Axes: TypeAlias = dict[int, str | None]
 
+FIXED_SIZES_HINT = "To export with the examples' sizes fixed, pass dynamic_axes={}. Or list only the axes that vary."
+
 
 @dataclass
 class ValueSpec:

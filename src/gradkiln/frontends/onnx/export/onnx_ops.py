@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gradkiln._dtypes import DType, Shape, float32
+from gradkiln._dtypes import DType, Shape, float32, int64
 from gradkiln.graph.node import Node, Operator
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor, as_tensor
@@ -29,6 +29,17 @@ class OnnxOutput(Operator):
 
     def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
         raise NeedsPlainTrace
+
+
+@dataclass(frozen=True, eq=False)
+class SizeVector(Operator):
+    """A vector of integers, some of which may be run-time sizes."""
+
+    sizes: tuple[int, ...]
+
+
+def size_vector(sizes: Sequence[int]) -> Tensor:
+    return Tensor._from_node(active(), Node(SizeVector(tuple(sizes)), (), (len(sizes),), int64))
 
 
 def onnx_op(

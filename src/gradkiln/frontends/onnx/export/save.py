@@ -1,19 +1,20 @@
 """Implements `gk.onnx.save`."""
 
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnx import ModelProto
 
-from gradkiln._errors import DTypeError
+from gradkiln._errors import DTypeError, UsageError, user_frame
 from gradkiln.frontends.onnx.export import io_specs, splice
+from gradkiln.frontends.onnx.export.branches import BranchSearch
+from gradkiln.frontends.onnx.export.dispatch import Dispatch
 from gradkiln.frontends.onnx.export.dynamic_batch import original_model
-from gradkiln.frontends.onnx.export.io_specs import DynamicAxes, ValueSpec
-from gradkiln.frontends.onnx.export.lowering import lower_to_onnx
+from gradkiln.frontends.onnx.export.io_specs import FIXED_SIZES_HINT, DynamicAxes, ValueSpec
 from gradkiln.frontends.onnx.export.model_builder import ModelBuilder
-from gradkiln.frontends.onnx.export.sample_sizes import sample_traces
 from gradkiln.frontends.onnx.export.tracing import Traced, Tracer
 from gradkiln.frontends.onnx.onnx_module import OnnxModule
 from gradkiln.frontends.onnx.parameters.selection import record_parameters
@@ -40,7 +41,7 @@ def save(
 
     Axis 0 of every input is dynamic, and the inputs of a loaded ONNX model keep their names and dynamic axes.
     `dynamic_axes` replaces that, as in PyTorch: `{"tokens": {0: "batch", 1: "length"}}`, or `{}` for fixed sizes.
-    A model straight from `gk.onnx.load` needs no examples.
+    A model straight from `gk.onnx.load` needs no examples. The file fails at any size at which it would be wrong.
     """
     refuse_inside_trace("gk.onnx.save")
     if not isinstance(model, Module):
@@ -101,20 +102,16 @@ def _from_traces(model: Module, examples: Sequence[Any], names: Names, dynamic_a
     inputs, outputs = io_specs.renamed("input", inputs, names[0]), io_specs.renamed("output", outputs, names[1])
     ranks = [len(node.shape) for node in (*example.inputs, *example.outputs)]
     io_specs.apply_dynamic_axes([*inputs, *outputs], ranks, dynamic_axes)
-    sizes = io_specs.named_sizes(inputs, tracer.shapes)
-
-    def trace(at: Mapping[str, int]) -> Traced:
-        return tracer.trace(io_specs.shapes_at(inputs, tracer.shapes, at))
-
-    if any(axis != 0 for spec in inputs for axis in spec.axes):
-        tracer.sizes_vary = True
-        example = tracer.trace(tracer.shapes)
-    traces = sample_traces(trace, example, sizes)
-    if tracer.splicer.needs_retrace:
-        traces = sample_traces(trace, trace(sizes), sizes)
-    given, results = lower_to_onnx(traces, tracer.initializer)
-    builder = ModelBuilder(list(zip(inputs, given, strict=True)), list(zip(outputs, results, strict=True)))
+    search = BranchSearch(tracer, inputs, io_specs.named_sizes(inputs, tracer.shapes))
+    if search.branches[0].lowered.labels != example.labels:
+        raise UsageError(f"the number or the names of the model's outputs depend on the sizes.\n{FIXED_SIZES_HINT}")
+    dispatch = Dispatch(search.branches, inputs, outputs, search.is_right_when_empty())
+    builder = ModelBuilder(dispatch.inputs, dispatch.outputs)
     # A graph is named after the module's class, except that a loaded model's graph is always named "Network".
     proto = builder.model("Network" if type(model) is OnnxModule else type(model).__name__)
     record_parameters(proto, {written for name, written in builder.weight_names if name not in tracer.buffer_names})
+    dispatch.record(proto)
+    if search.refusals:
+        message = f"the ONNX file will fail at some sizes that the model takes, such as {search.refusals[0]}."
+        warnings.warn(message, RuntimeWarning, stacklevel=user_frame()[1] + 1)
     return proto

@@ -10,7 +10,7 @@ from onnx import helper, version_converter
 from gradkiln.frontends.onnx.export.dynamic_batch import original_model
 from gradkiln.frontends.onnx.export.ir import MIN_OPSET
 from gradkiln.frontends.onnx.export.onnx_ops import OnnxOp, OnnxOutput, onnx_op
-from gradkiln.frontends.onnx.inputs import batch_mismatch, bind_arguments
+from gradkiln.frontends.onnx.inputs import bind_arguments
 from gradkiln.frontends.onnx.onnx_module import OnnxModule
 from gradkiln.frontends.onnx.proto.data_types import dtype_of
 from gradkiln.frontends.onnx.proto.graphs import add_initializer
@@ -19,6 +19,7 @@ from gradkiln.frontends.onnx.registry import cast_to
 from gradkiln.graph.node import Node
 from gradkiln.ops.elementwise import Cast
 from gradkiln.ops.views import Identity
+from gradkiln.sizes.dims import same
 from gradkiln.tensors.tensor import Tensor, as_tensor
 
 # The `op_type` of an `OnnxOp` that stands for a whole model.
@@ -62,8 +63,6 @@ class Splicer:
         self._name_of = name_of
         self._models: dict[int, onnx.ModelProto | None] = {}
         self._takes_any_batch: dict[int, bool] = {}
-        # Whether earlier traces are stale, because a model spliced into them has since rejected a batch size.
-        self.needs_retrace = False
 
     def replace_results(
         self, results: Sequence[Tensor], network: OnnxModule, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -74,10 +73,9 @@ class Splicer:
         if id(network) not in self._models:
             own, self._takes_any_batch[id(network)] = original_model(network)
             self._models[id(network)] = at_opset(own, MIN_OPSET)
-        if not self._takes_any_batch[id(network)] and batch_mismatch(declared, [given[x.name] for x in declared]):
-            self.needs_retrace |= self._models[id(network)] is not None
-            self._models[id(network)] = None
-        if (model := self._models[id(network)]) is None:
+        batches = [(x.shape[0], given[x.name].shape[0]) for x in declared if x.shape and isinstance(x.shape[0], int)]
+        fits = self._takes_any_batch[id(network)] or all(same(*pair) for pair in batches)
+        if (model := self._models[id(network)]) is None or not fits:
             return results
         operands = [_as_declared(given[info.name], info) for info in runtime_inputs(model.graph)]
         kinds = [(y.shape, _as_declared(y, info).dtype) for y, info in zip(results, model.graph.output, strict=True)]

@@ -4,17 +4,17 @@ Each first calls `original`, the function that it replaces, which checks the arg
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gradkiln._dtypes import float32, int64
+from gradkiln._dtypes import float32
 from gradkiln.frontends.onnx.export.interpolate import interpolate
-from gradkiln.frontends.onnx.export.onnx_ops import onnx_op
+from gradkiln.frontends.onnx.export.onnx_ops import onnx_op, size_vector
 from gradkiln.frontends.onnx.export.recurrent import recurrent_scan
 from gradkiln.jit.scan import scan
 from gradkiln.nn import functional as F
+from gradkiln.sizes.dims import as_dim, lower_bound
 from gradkiln.tensors.creation import full, ones, zeros
 from gradkiln.tensors.tensor import Tensor, as_tensor
 
@@ -29,7 +29,8 @@ def _op_like(y: Tensor, op_type: str, *operands: Any, **attributes: Any) -> Tens
 def _layer_norm(
     original: _Function, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
 ) -> Tensor:
-    y, shape = original(input, normalized_shape, weight, bias, eps), np.ravel(normalized_shape).tolist()
+    y = original(input, normalized_shape, weight, bias, eps)
+    shape = y.shape[-len(normalized_shape) if np.iterable(normalized_shape) else -1 :]
     if isinstance(eps, Tensor) or y.dtype != float32 or not y.numel():
         return y
     # ONNX needs one type for the input, scale and bias, but the weights may be in half precision.
@@ -44,7 +45,7 @@ def _group_norm(
     x, y = as_tensor(input), original(input, num_groups, weight, bias, eps)
     if isinstance(eps, Tensor) or y.dtype != float32 or not y.numel():
         return y
-    grouped, along_channels = x.reshape(len(x), num_groups, -1), (-1,) + (1,) * (x.ndim - 2)
+    grouped, along_channels = x.reshape(x.shape[0], num_groups, -1), (-1,) + (1,) * (x.ndim - 2)
     neutral = ones(num_groups), zeros(num_groups)
     y = _op_like(grouped, "InstanceNormalization", grouped, *neutral, epsilon=float(eps)).reshape(x.shape)
     y = y if weight is None else y * as_tensor(weight).reshape(along_channels)
@@ -53,21 +54,22 @@ def _group_norm(
 
 def _pad(original: _Function, input: Any, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
     y = original(input, pad, mode, value)
-    if y.dtype != float32 or mode not in _PAD_MODES or isinstance(value, Tensor) or min(pad, default=-1) < 0:
+    if y.dtype != float32 or mode not in _PAD_MODES or isinstance(value, Tensor):
+        return y
+    amounts = list(map(as_dim, pad))
+    if min(map(lower_bound, amounts), default=-1) < 0:
         return y
     # PyTorch lists pairs from the last axis backwards. ONNX lists the starts of all axes, and then the ends.
-    pairs = np.zeros((y.ndim, 2), int64)
-    pairs[y.ndim - len(pad) // 2 :] = np.reshape(pad, (-1, 2))[::-1]
+    unpadded = [0] * (y.ndim - len(amounts) // 2)
+    pads = size_vector([*unpadded, *amounts[-2::-2], *unpadded, *amounts[::-2]])
     filler = full((), value, dtype=y.dtype) if value else None
-    return _op_like(y, "Pad", input, pairs.T.ravel(), filler, mode=_PAD_MODES[mode])
+    return _op_like(y, "Pad", input, pads, filler, mode=_PAD_MODES[mode])
 
 
-def symbolic_functions(sizes_vary: bool) -> dict[Callable[..., Any], Callable[..., Any]]:
-    """Map each function to its symbolic function. `sizes_vary` says whether axes besides the batch are dynamic."""
-    return {
-        F.group_norm: _group_norm,
-        F.layer_norm: _layer_norm,
-        F.pad: _pad,
-        F.interpolate: partial(interpolate, sizes_vary),
-        scan: recurrent_scan,
-    }
+SYMBOLIC_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.group_norm: _group_norm,
+    F.layer_norm: _layer_norm,
+    F.pad: _pad,
+    F.interpolate: interpolate,
+    scan: recurrent_scan,
+}

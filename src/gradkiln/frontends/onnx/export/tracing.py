@@ -11,7 +11,7 @@ from gradkiln._errors import ArgumentError, DTypeError
 from gradkiln.frontends.onnx.export.ir import OnnxValue
 from gradkiln.frontends.onnx.export.onnx_ops import NeedsPlainTrace
 from gradkiln.frontends.onnx.export.splice import Splicer
-from gradkiln.frontends.onnx.export.symbolic import symbolic_functions
+from gradkiln.frontends.onnx.export.symbolic import SYMBOLIC_FUNCTIONS
 from gradkiln.frontends.onnx.onnx_module import OnnxModule
 from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node
@@ -23,6 +23,7 @@ from gradkiln.jit.trace import placeholder, trace_call
 from gradkiln.nn.module import Module
 from gradkiln.nn.utils.parametrize import ParametrizationList
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.scope import SizeScope
 from gradkiln.tensors.context import Trace, active
 from gradkiln.tensors.host import as_array, is_array, type_for
 from gradkiln.tensors.parameter import Parameter
@@ -43,10 +44,8 @@ class Tracer:
     """Traces a model at any shapes. The arrays among the examples are inputs, and the rest is passed as it is."""
 
     def __init__(self, model: Module, examples: Sequence[Any]) -> None:
-        self._model, self.splicer = model, Splicer(self._name_of)
+        self._model, self._splicer = model, Splicer(self._name_of)
         self._uses_onnx_ops = True
-        # This is set if the file has dynamic axes besides the batch.
-        self.sizes_vary = False
         self._structure, self._leaves = pytree.flatten((tuple(examples), {}))
         self._positions = [position for position, leaf in enumerate(self._leaves) if is_array(leaf)]
         if not self._positions:
@@ -74,20 +73,21 @@ class Tracer:
             self._initializers[storage] = OnnxValue(dtype, storage.shape, array=array, name=name)
         return self._initializers[storage]
 
-    def trace(self, shapes: Sequence[Shape]) -> Traced:
+    def trace(self, shapes: Sequence[Shape], scope: SizeScope | None = None) -> Traced:
+        """Trace the model. If the shapes have run-time sizes, `scope` has their symbols."""
         try:
-            return self._trace(shapes)
+            return self._trace(shapes, scope)
         except NeedsPlainTrace:
             self._uses_onnx_ops = False
-            return self._trace(shapes)
+            return self._trace(shapes, scope)
 
-    def _trace(self, shapes: Sequence[Shape]) -> Traced:
+    def _trace(self, shapes: Sequence[Shape], scope: SizeScope | None) -> Traced:
         trace, leaves = Trace(float_type=self._float_type), list(self._leaves)
         trace.around_layer = self._around_layer
-        trace.replacements = symbolic_functions(self.sizes_vary) if self._uses_onnx_ops else {}
+        trace.replacements = dict(SYMBOLIC_FUNCTIONS) if self._uses_onnx_ops else {}
         for position, shape, dtype in zip(self._positions, shapes, self.dtypes, strict=True):
             leaves[position] = placeholder(trace, shape, dtype)
-        traced = trace_call(trace, self._call, self._structure, leaves, observer=Observer(self._model), undo=True)
+        traced = trace_call(trace, self._call, self._structure, leaves, Observer(self._model), undo=True, scope=scope)
         if not traced.outputs:
             raise DTypeError("the model returns no tensor, so there is nothing to export.")
         inputs, outputs = list(traced.inputs.values()), list(traced.outputs.values())
@@ -106,7 +106,7 @@ class Tracer:
         result = function(*args, **kwargs)
         # A subclass with its own forward is not spliced, since it may compute more than the file's nodes.
         if self._uses_onnx_ops and isinstance(module, OnnxModule) and type(module).forward is OnnxModule.forward:
-            return self.splicer.replace_results(result, module, args, kwargs)
+            return self._splicer.replace_results(result, module, args, kwargs)
         return result
 
     def _fold_parametrization(self, name: str, chain: ParametrizationList) -> Tensor:

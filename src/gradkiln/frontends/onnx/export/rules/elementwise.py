@@ -3,21 +3,26 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from gradkiln._dtypes import boolean, float32
-from gradkiln.frontends.onnx.export.alignment import AlignedNode
-from gradkiln.frontends.onnx.export.dynamic_numbers import Unexportable, broadcast, from_traces, varies
 from gradkiln.frontends.onnx.export.ir import OnnxValue, arange, converted, emit, literal, scalar, vector, widened
-from gradkiln.frontends.onnx.export.rules.common import ValueMap, reshaped, rule, shape_of, shaped
+from gradkiln.frontends.onnx.export.rules.common import (
+    ValueMap,
+    broadcast,
+    is_a,
+    number_in,
+    op_of,
+    reshaped,
+    rule,
+    shape_of,
+    shaped,
+)
+from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.constants import Constant, Fill, Iota
+from gradkiln.ops.constants import Constant, Fill, Iota, SizeValue, filled_with
 from gradkiln.ops.random import Uniform
 from gradkiln.ops.remainder import ExactRemainder
 from gradkiln.ops.scan import IsRunning
 
-# A constant that differs between traces gets a formula per element only up to this size, which is enough for a shape.
-_MAX_FITTED_ELEMENTS = 16
 _ALGEBRAIC = ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "pow", "floor", "round", "less", "equal")
 _TRIGONOMETRIC = ("sin", "cos", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 _EXPONENTIAL = ("exp", "log", "sigmoid", "erf", "softplus")
@@ -73,30 +78,30 @@ _COMPOSED: dict[str, Callable[..., OnnxValue]] = {
 
 
 @rule(ew.Elementwise)
-def _elementwise(lowered: ValueMap, node: AlignedNode) -> OnnxValue | None:
-    operands, name = [lowered.compact[x] for x in node.inputs], node.op.label
+def _elementwise(lowered: ValueMap, node: Node) -> OnnxValue | None:
+    operands, name = [lowered.compact[x] for x in node.inputs], op_of(node).label
     if operands[0].dtype == boolean and name in _LOGICAL:
         y = emit(_LOGICAL[name], *operands)
     elif name in _COMPOSED:
         y = _COMPOSED[name](*map(widened, operands))
     elif name in _DIRECT:
-        y = emit(_DIRECT[name], *map(widened, operands), dtype=boolean if node.op.compares else None)
+        y = emit(_DIRECT[name], *map(widened, operands), dtype=boolean if op_of(node).compares else None)
     else:
         return None
     return shaped(converted(y, node.dtype), broadcast(map(shape_of, operands)))
 
 
 @rule(ew.add, ew.sub, ew.mul, ew.div)
-def _noop(lowered: ValueMap, node: AlignedNode) -> OnnxValue | None:
+def _noop(lowered: ValueMap, node: Node) -> OnnxValue | None:
     x, number = node.inputs
     neutral = 1 if node.op in (ew.mul, ew.div) else 0
-    return lowered.compact[x] if number.filled_with == neutral else None
+    return lowered.compact[x] if number_in(number) == neutral else None
 
 
 @rule(ExactRemainder, IsRunning)
-def _binary(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
+def _binary(lowered: ValueMap, node: Node) -> OnnxValue:
     operands = [lowered.compact[x] for x in node.inputs]
-    y = emit("Less", *operands, dtype=boolean) if node.is_a(IsRunning) else emit("Mod", *operands, fmod=1)
+    y = emit("Less", *operands, dtype=boolean) if is_a(node, IsRunning) else emit("Mod", *operands, fmod=1)
     return shaped(y, broadcast(map(shape_of, operands)))
 
 
@@ -106,31 +111,31 @@ def emit_where(condition: OnnxValue, chosen: OnnxValue, otherwise: OnnxValue) ->
 
 
 @rule(ew.Where)
-def _where(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
+def _where(lowered: ValueMap, node: Node) -> OnnxValue:
     return emit_where(*(lowered.compact[x] for x in node.inputs))
 
 
 @rule(ew.Where, first=True)
-def _rectifier(lowered: ValueMap, node: AlignedNode) -> OnnxValue | None:
+def _rectifier(lowered: ValueMap, node: Node) -> OnnxValue | None:
     """Match clamps and leaky ReLUs, which are traced as `where`."""
     condition, chosen, otherwise = node.inputs
-    if not condition.is_a(ew.less) or node.dtype != float32:
+    if not is_a(condition, ew.less) or node.dtype != float32:
         return None
-    (left, right), bound = condition.inputs, chosen.filled_with
-    if bound is not None and left is otherwise and right.filled_with == bound:
+    (left, right), bound = condition.inputs, filled_with(chosen)
+    if bound is not None and left is otherwise and number_in(right) == bound:
         return emit("Clip", lowered[otherwise], lowered.compact[chosen])
-    if bound is not None and right is otherwise and left.filled_with == bound:
+    if bound is not None and right is otherwise and number_in(left) == bound:
         return emit("Clip", lowered[otherwise], None, lowered.compact[chosen])
-    if left.filled_with == 0 and right is chosen and otherwise.is_a(ew.mul) and otherwise.inputs[0] is chosen:
+    if number_in(left) == 0 and right is chosen and is_a(otherwise, ew.mul) and otherwise.inputs[0] is chosen:
         slope = otherwise.inputs[1]
-        if isinstance(slope.filled_with, float):
-            return emit("LeakyRelu", lowered[chosen], alpha=slope.filled_with)
+        if isinstance(filled_with(slope), float):
+            return emit("LeakyRelu", lowered[chosen], alpha=filled_with(slope))
         return emit("PRelu", lowered[chosen], lowered.compact[slope])
     return None
 
 
 @rule(ew.Cast)
-def _cast(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
+def _cast(lowered: ValueMap, node: Node) -> OnnxValue:
     x = lowered.compact[node.inputs[0]]
     # A half-precision weight is written in that type, not as the float32 master copy that the trace narrows.
     source = x.producer.inputs[0] if x.producer and x.producer.op_type == "Cast" else None
@@ -139,34 +144,22 @@ def _cast(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
     return converted(x, node.dtype)
 
 
-@rule(Fill)
-def _fill(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
-    return scalar(node.filled_with, node.dtype)
+@rule(Fill, SizeValue)
+def _fill(lowered: ValueMap, node: Node) -> OnnxValue:
+    return scalar(op_of(node).value, node.dtype)
 
 
 @rule(Iota)
-def _iota(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
-    axis = node.fixed(lambda op: op.axis, "axis")
+def _iota(lowered: ValueMap, node: Node) -> OnnxValue:
+    axis = op_of(node).axis
     return reshaped(arange(node.shape[axis]), (node.shape[axis], *[1] * (len(node.shape) - axis - 1)))
 
 
 @rule(Constant)
-def _constant(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
-    first, *others = arrays = [x.op.reference(x, []) for x in node.nodes]
-    if all(x.shape == first.shape and x.tobytes() == first.tobytes() for x in others):
-        return literal(first, node.dtype)
-    if not any(map(varies, node.shape)) and first.size <= _MAX_FITTED_ELEMENTS:
-        numbers = [from_traces(x.flat[place].item() for x in arrays) for place in range(first.size)]
-        return reshaped(shaped(vector(numbers, node.dtype), (first.size,)), node.shape)
-    if first.size and all((x == first.flat[0]).all() for x in arrays):
-        return literal(first.flat[0], node.dtype)
-    long = [size for size in node.shape if size != 1]
-    if len(long) == 1 and all(np.array_equal(x.ravel(), np.arange(x.size)) for x in arrays):
-        return reshaped(converted(arange(long[0]), node.dtype), node.shape)
-    reason = "a table of numbers depends on the sizes (if it comes from NumPy, compute it from gk.arange)"
-    raise Unexportable(reason, by_size=True)
+def _constant(lowered: ValueMap, node: Node) -> OnnxValue:
+    return literal(op_of(node).array, node.dtype)
 
 
 @rule(Uniform)
-def _uniform(lowered: ValueMap, node: AlignedNode) -> OnnxValue:
+def _uniform(lowered: ValueMap, node: Node) -> OnnxValue:
     return emit("RandomUniformLike", emit("Expand", literal(0, node.dtype), vector(node.shape)))
