@@ -99,7 +99,7 @@ class ShapeHistory:
             return tuple(sizes)
 
         pattern = tuple(map(generalized, range(len(shapes))))
-        return Pattern(pattern, _typical_sizes([max(seen) for seen, _ in symbols]), shapes)
+        return Pattern(pattern, typical_sizes([max(seen) for seen, _ in symbols]), shapes)
 
     def state(self) -> dict[str, Any]:
         """Return the history as JSON can hold it."""
@@ -115,7 +115,7 @@ class ShapeHistory:
         return load
 
 
-def _typical_sizes(largest: list[int]) -> tuple[int, ...]:
+def typical_sizes(largest: list[int]) -> tuple[int, ...]:
     while largest and math.prod(largest) < (_MIN_TYPICAL_PRODUCT if largest[1:] else _MIN_TYPICAL_SIZE):
         # A batch is usually several times shorter than the other axes.
         weights = [size * (1 if number else 4) for number, size in enumerate(largest)]

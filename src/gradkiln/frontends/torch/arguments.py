@@ -5,7 +5,7 @@ more of them, so slices of any parent at any offset otherwise share a program.
 """
 
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ import torch
 
 from gradkiln._errors import DTypeError, UsageError
 from gradkiln.frontends.torch.layouts import Layout
+from gradkiln.frontends.torch.sizes.arrangements import Arrangement
 from gradkiln.frontends.torch.strided import StrideReads
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.jit.guards.conditions import Guards
-from gradkiln.sizes.dims import is_dynamic, is_one
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.sizes.scope import pin_all
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.torch_storage import argument_storage, to_torch
@@ -62,63 +63,8 @@ class _Given(NamedTuple):
         if self.strides is None or len(self.strides) != len(dense.shape):
             return dense
         if is_dynamic(*dense.shape):
-            return dense._replace(strides=_Arrangement.of(self, dense.shape).strides(dense.shape))
+            return dense._replace(strides=Arrangement.of(self.shape, self.strides, dense.shape).strides(dense.shape))
         return dense._replace(strides=self.strides, offset=self.offset)
-
-
-class _Arrangement(NamedTuple):
-    """What the strides of an argument with run-time sizes have in common between calls.
-
-    It has the axes from innermost to outermost, each with whether a gap comes before it. Expanded axes are left out.
-    """
-
-    axes: tuple[tuple[int, bool], ...]
-
-    @staticmethod
-    def among(axes: Iterable[int], shape: Sequence[int], strides: Sequence[int]) -> "_Arrangement | None":
-        """Return the arrangement of some of the axes, or None if they overlap."""
-        found, end = [], 1
-        for axis in sorted(axes, key=lambda axis: (strides[axis], shape[axis] > 1, -axis)):
-            if strides[axis] == 0 and shape[axis] > 1:
-                continue
-            if strides[axis] < end:
-                return None
-            found.append((axis, strides[axis] > end))
-            end = shape[axis] * strides[axis]
-        return _Arrangement(tuple(found))
-
-    @staticmethod
-    def visible(shape: Sequence[int], strides: Sequence[int]) -> "_Arrangement | None":
-        return _Arrangement.among((axis for axis, size in enumerate(shape) if size > 1), shape, strides)
-
-    @staticmethod
-    def of(given: _Given, sizes: Sequence[int]) -> "_Arrangement":
-        """Return the arrangement to trace. The stride of an axis that has length 1 now may tell of later calls."""
-        shape, strides = given.shape, given.strides or ()
-        axes = [axis for axis, size in enumerate(sizes) if not is_one(size)]
-        found, row_major = _Arrangement.among(axes, shape, strides), _Arrangement(tuple((x, False) for x in axes[::-1]))
-        if found and [axis for axis, _ in found.axes] == axes[::-1]:
-            return found
-        if row_major.fits(shape, strides):
-            return row_major
-        if not found:
-            pin_all(sizes)
-        assert found is not None
-        return found
-
-    def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """Return strides with this arrangement. Only `as_strided` could tell the width of a gap, and it pins."""
-        strides, end = {}, 1
-        for axis, has_gap in self.axes:
-            strides[axis] = end + has_gap
-            end = shape[axis] * strides[axis]
-        for axis in reversed(range(len(shape))):
-            if is_one(shape[axis]):
-                strides.setdefault(axis, strides.get(axis + 1, 0) * shape[axis + 1] if shape[axis + 1 :] else 1)
-        return tuple(strides.get(axis, 0) for axis in range(len(shape)))
-
-    def fits(self, shape: Sequence[int], strides: Sequence[int]) -> bool:
-        return self.visible(shape, strides) == self.visible(shape, self.strides(shape))
 
 
 def announce(arrays: Sequence[object]) -> None:
@@ -165,7 +111,7 @@ def _fits(dense: Layout, number: int, traced: _Given, reads_strides: bool, reads
     return not reads_strides and _pattern(now.placed(dense)) == _pattern(traced.placed(dense))
 
 
-def _fits_arrangement(arrangement: _Arrangement | None, number: int, traced: _Given) -> bool:
+def _fits_arrangement(arrangement: Arrangement | None, number: int, traced: _Given) -> bool:
     """Check an argument with run-time sizes. `arrangement` is None if it was not PyTorch's, and so was row-major."""
     now = _announced(number)
     if (now.same_as, now.attributes) != (traced.same_as, traced.attributes):
@@ -204,7 +150,7 @@ class Arguments:
     def guard(self, guards: Guards, reads: StrideReads) -> None:
         for number, (_, value, dense, given) in enumerate(self._given):
             if is_dynamic(*dense.shape):
-                arrangement = None if given.strides is None else _Arrangement.of(given, dense.shape)
+                arrangement = None if given.strides is None else Arrangement.of(given.shape, given.strides, dense.shape)
                 fits = partial(_fits_arrangement, arrangement, number, given)
             else:
                 fits = partial(_fits, dense, number, given, value in reads.strides, value in reads.offsets)

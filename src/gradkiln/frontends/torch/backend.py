@@ -6,29 +6,27 @@ and whatever Dynamo cannot capture stay PyTorch's.
 
 import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
 from gradkiln._errors import ArgumentError, DeviceError, DTypeError, MissingPackageError, UsageError
 from gradkiln._lru import LruCache
-from gradkiln.frontends.torch import autocast
+from gradkiln.frontends.torch import dynamo_axes
+from gradkiln.frontends.torch.dynamo_graph import DynamoGraph
 from gradkiln.frontends.torch.function import global_modes
-from gradkiln.frontends.torch.graph_program import AliasedResult, GraphProgram, Known
+from gradkiln.frontends.torch.graph_cache import GraphCache, Request
+from gradkiln.frontends.torch.graph_program import AliasedResult, GraphProgram, Known, Symbols
 from gradkiln.frontends.torch.layouts import Layout
 from gradkiln.jit.cache import MAX_PROGRAMS
-from gradkiln.runtime.arena import Arena
-from gradkiln.runtime.device import Device, as_device
-from gradkiln.runtime.saved_values import SavedValues
+from gradkiln.runtime.device import as_device
 from gradkiln.tensors.torch_memory import require_supported
 from gradkiln.tensors.torch_storage import card_of
 
-# Graphs run one after another and keep their activations elsewhere, so all on one device share an arena.
-_arenas: dict[Device, Arena] = defaultdict(Arena)
+# The programs of each function and device. They are freed with the function's last graph.
+_caches = weakref.WeakValueDictionary[Hashable, GraphCache]()
 
 
 def compile_graph(
@@ -44,45 +42,53 @@ def compile_graph(
     except (DeviceError, MissingPackageError) as error:
         _warn_of_fallback(error.args[0])
         return graph.forward
-    return _CompiledGraph(graph, as_device((options or {}).get("device") or card or "cpu")).__call__
+    device = as_device((options or {}).get("device") or card or "cpu")
+    cache = _caches.setdefault((dynamo_axes.function_being_compiled(), device), GraphCache(device))
+    if not cache.is_empty:
+        dynamo_axes.restart_with_all_axes(graph)
+    return _CompiledGraph(graph, cache).__call__
 
 
 @dataclass(eq=False)
-class _Signature:
-    """A graph's programs for one set of shapes. They differ in which outputs the backward pass starts from."""
+class _Call:
+    """What the calls with one set of shapes and strides have in common."""
 
-    compile: Callable[[Sequence[Any], frozenset[int] | None], GraphProgram]
-    programs: dict[frozenset[int], GraphProgram]
-    # The program that fitted the latest backward pass, which the next forward pass uses.
-    latest: GraphProgram
+    cache: GraphCache
+    request: Request
+    program: GraphProgram
+    symbols: Symbols
+
+    def is_current(self, args: Sequence[Any]) -> bool:
+        return self.request.variants.differentiated in (None, self.program.differentiated) and self.program.fits(args)
 
 
 class _CompiledGraph:
-    def __init__(self, graph: torch.fx.GraphModule, device: Device) -> None:
-        self._graph, self._device = graph, device
-        self._signatures = LruCache[Hashable, Any](MAX_PROGRAMS)
-        self._reported: set[str] = set()
+    def __init__(self, module: torch.fx.GraphModule, cache: GraphCache) -> None:
+        self._module, self._graph, self._cache = module, DynamoGraph(module), cache
+        cache.add(self._graph)
+        self._calls = LruCache[Hashable, _Call](MAX_PROGRAMS)
+        self._frees_axes = dynamo_axes.frees_axes_at_once()
         # Dynamo passes a Python float that has varied as a tensor, of which the graph only takes the item().
-        inputs = enumerate(node for node in graph.graph.nodes if node.op == "placeholder")
+        inputs = enumerate(node for node in module.graph.nodes if node.op == "placeholder")
         self._numbers = {n for n, node in inputs if node.users and all(x.target == "item" for x in node.users)}
 
     def __call__(self, *given: Any) -> Any:
-        args = [Known(x.item()) if n in self._numbers and _is_number(x) else x for n, x in enumerate(given)]
-        key = (torch.is_grad_enabled(), global_modes(), *map(_key, args))
-        if (signature := self._signatures.get(key)) is None or (signature and not signature.latest.fits(args)):
-            self._signatures.put(key, signature := self._specialize(args))
-        if signature and signature.latest.mutated and _writes_reach_aliases(args, signature.latest):
+        known = [Known(x.item()) if n in self._numbers and _is_number(x) else x for n, x in enumerate(given)]
+        key, args = (torch.is_grad_enabled(), global_modes(), *map(_key, known)), [known[n] for n in self._graph.inputs]
+        if (call := self._calls.get(key)) is None or not call.is_current(args):
+            if (call := self._prepare(given, args)) is None:
+                return self._module(*given)
+            self._calls.put(key, call)
+        program, symbols, dense = call.program, call.symbols, list(map(_densified, args))
+        if program.mutated and _writes_reach_aliases(args, program):
             _warn_of_fallback("it writes to an input that shares its memory with another.")
-            return self._graph(*given)
-        if not signature:
-            return self._graph(*given)
-        program, dense = signature.latest, list(map(_densified, args))
+            return self._module(*given)
         # The backward pass may need the value that an input had before the graph changed it.
         inputs = [x.clone() if n in program.mutated and program.differentiable else x for n, x in enumerate(dense)]
         if program.differentiable:
-            outputs = _Step.apply(signature, *inputs)
+            outputs = _Step.apply(call, *inputs)
         else:
-            outputs = program.forward(inputs, program.draw_feeds())[0]
+            outputs = program.forward(inputs, program.draw_feeds(), symbols)[0]
         for position, number in program.mutated.items():
             target = args[position]
             with torch.set_grad_enabled(
@@ -91,37 +97,32 @@ class _CompiledGraph:
                 target.copy_(outputs[number])
         results = [
             _taken(x, (args if x.of_input else outputs)[x.number]) if isinstance(x, AliasedResult) else x
-            for x in program.results
+            for x in program.results(symbols)
         ]
         torch._C._set_grad_enabled(program.leaves_grad_enabled)
         return tuple(results)
 
-    def _specialize(self, args: Sequence[Any]) -> Any:
-        """Return the `_Signature` for these arguments, or False if the graph must run in PyTorch."""
+    def _prepare(self, given: Sequence[Any], args: Sequence[Any]) -> _Call | None:
+        """Find or compile the program for these arguments. Return None if the graph must run in PyTorch."""
+        cache, graph, modes = self._cache, self._graph, global_modes()
+        variants = cache.variants(graph, (torch.is_grad_enabled(), modes, *map(_key_without_sizes, args)))
+        if variants.is_refused:
+            return None
+        tensors = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
         try:
-            for x in args:
-                if isinstance(x, torch.Tensor):
-                    require_supported(x)
-                    if card_of(x.device) not in (None, self._device):
-                        raise DeviceError(f"one of its inputs is on {x.device}, and not on {self._device}.")
-            layouts = {n: Layout.of(x) for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
-            compile = partial(self._compile, global_modes(), layouts)
-            program = compile(list(map(_densified, args)), None)
+            for x in tensors.values():
+                require_supported(x)
+                if card_of(x.device) not in (None, cache.device):
+                    raise DeviceError(f"one of its inputs is on {x.device}, and not on {cache.device}.")
+            shapes, weights = graph.shapes_of(given), [x.shape for x in args if isinstance(x, torch.nn.Parameter)]
+            is_marked = self._frees_axes or any(getattr(x, "_dynamo_dynamic_indices", ()) for x in tensors.values())
+            first = None if is_marked else cache.first_shapes(tuple(weights), shapes)
+            request = Request(graph, variants, modes[1], shapes, {n: Layout.of(x) for n, x in tensors.items()}, first)
+            return _Call(cache, request, *cache.program_for(request, args))
         except (UsageError, DTypeError, DeviceError) as error:
             _warn_of_fallback(error.args[0].partition("\n")[0])
-            return False
-        return _Signature(compile, {program.differentiated: program}, program)
-
-    def _compile(
-        self, modes: Any, layouts: dict[int, Layout], args: Sequence[Any], differentiated: frozenset[int] | None
-    ) -> GraphProgram:
-        # A backward pass may ask for another program, under other modes than those of the forward pass.
-        with (
-            autocast.set_to(modes[1]),
-            torch.set_grad_enabled(differentiated is not None or torch.is_grad_enabled()),
-        ):
-            arena = _arenas[self._device]
-            return GraphProgram(self._graph, args, layouts, differentiated, self._device, arena, self._reported)
+            variants.is_refused = True
+            return None
 
 
 def _warn_of_fallback(reason: str) -> None:
@@ -136,6 +137,13 @@ def _key(x: Any) -> Hashable:
     if not isinstance(x, torch.Tensor):
         return x if isinstance(x, int | float | Known) else id(x)
     return x.shape, x.layout == torch.strided and not x.is_nested and x.stride(), x.dtype, x.device, x.requires_grad
+
+
+def _key_without_sizes(x: Any) -> Hashable:
+    if not isinstance(x, torch.Tensor):
+        return _key(x)
+    kind = torch.Tensor if type(x) is torch.nn.Parameter else type(x)
+    return kind, x.layout, x.is_nested, x.ndim, x.dtype, x.device, x.requires_grad
 
 
 def _densified(x: Any) -> Any:
@@ -156,21 +164,15 @@ def _taken(view: AliasedResult, base: torch.Tensor) -> torch.Tensor:
     return base.detach() if base.requires_grad and not view.requires_grad else base
 
 
-@dataclass(eq=False)
-class _Pending:
-    program: GraphProgram
-    saved: SavedValues | None
-
-
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, signature: _Signature, *args: Any) -> Any:
-        program = signature.latest
-        ctx.signature, ctx.feeds = signature, program.draw_feeds()
-        outputs, saved = program.forward(args, ctx.feeds)
+    def forward(ctx: Any, call: _Call, *args: Any) -> Any:
+        program = call.program
+        ctx.call, ctx.feeds = call, program.draw_feeds()
+        outputs, saved = program.forward(args, ctx.feeds, call.symbols)
         # PyTorch frees saved tensors after the backward pass, and so frees the activations with this token.
         token = torch.empty(1)
-        token.untyped_storage().pending = _Pending(program, saved)
+        token.untyped_storage().saved = saved
         tensors = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
         ctx.others = [None if n in tensors else x for n, x in enumerate(args)]
         ctx.versions = {n: (weakref.ref(x), x._version) for n, x in tensors.items() if not x.is_inference()}
@@ -190,20 +192,25 @@ class _Step(torch.autograd.Function):
                 'create_graph=True asks for gradients of gradients, which the backend "gradkiln" does not give.\n'
                 "Call the model uncompiled for this term, or use gk.Trainer, which compiles torch.autograd.grad."
             )
-        (token, *tensors), args, signature = ctx.saved_tensors, list(ctx.others), ctx.signature
+        (token, *tensors), args, call = ctx.saved_tensors, list(ctx.others), ctx.call
+        program, symbols = call.program, call.symbols
         for position, tensor in zip(ctx.positions, tensors, strict=True):
+            args[position] = tensor.detach().requires_grad_(ctx.needs_input_grad[1 + position])
+
+        def conforming() -> list[Any]:
             # A hook on saved tensors may give them back with other strides.
-            tensor = signature.latest.conforming(position, tensor).detach()
-            args[position] = tensor.requires_grad_(ctx.needs_input_grad[1 + position])
-        pending = getattr(token.untyped_storage(), "pending", None)
-        used = frozenset(n for n, x in enumerate(upstreams) if x is not None and n in signature.latest.differentiable)
-        if pending is None or pending.program.differentiated != used:
+            return [program.conforming(n, x, symbols) if isinstance(x, torch.Tensor) else x for n, x in enumerate(args)]
+
+        used = frozenset(n for n, x in enumerate(upstreams) if x is not None and n in program.differentiable)
+        call.request.variants.differentiated = used
+        if program.differentiated == used and hasattr(token.untyped_storage(), "saved"):
+            saved = token.untyped_storage().saved
+        else:
             # Zeros in place of the missing gradients would cost time, could make NaN, and would not leave .grad None.
             if any((x := reference()) is not None and x._version != was for reference, was in ctx.versions.values()):
                 raise UsageError("a tensor that the gradients need has been changed in place since the forward pass.")
-            if used not in signature.programs:
-                signature.programs[used] = signature.compile(args, used)
-            program = signature.latest = signature.programs[used]
-            pending = _Pending(program, program.forward(args, ctx.feeds)[1])
-        found = pending.program.backward(args, upstreams, pending.saved)
+            if program.differentiated != used:
+                program, symbols = call.cache.program_for(call.request, args)
+            saved = program.forward(conforming(), ctx.feeds, symbols)[1]
+        found = program.backward(conforming(), upstreams, saved, symbols)
         return None, *map(found.get, range(len(args)))

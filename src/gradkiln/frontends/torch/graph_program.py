@@ -1,35 +1,47 @@
 """Compiles a graph from Dynamo into a program with a forward and a backward phase."""
 
-import ctypes
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
+from gradkiln._dtypes import Shape
 from gradkiln._errors import UsageError
 from gradkiln.compiler.autodiff import gradients
+from gradkiln.frontends.torch.dynamo_graph import Template
 from gradkiln.frontends.torch.keys import global_keys
-from gradkiln.frontends.torch.layouts import Layout
+from gradkiln.frontends.torch.layouts import Layout, map_nested
+from gradkiln.frontends.torch.sizes.arrangements import Arrangement
+from gradkiln.frontends.torch.sizes.nodes import from_symbolic
+from gradkiln.frontends.torch.sizes.numbers import for_user
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.frontends.torch.tracer import Tracer
 from gradkiln.graph.graph import Graph, Input, Phase, input_node
-from gradkiln.jit.trace import trace_call
+from gradkiln.jit.trace import trace_call, tracing_sizes
 from gradkiln.ops.views import Permute, permute
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.program import Program
+from gradkiln.runtime.run_sizes import FIXED, RunSizes
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import Storage, view_of
+from gradkiln.sizes.dims import is_dynamic
+from gradkiln.sizes.scope import pin_all
+from gradkiln.sizes.shapes import SymbolicShapes
 from gradkiln.tensors.context import Trace, recording
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.torch_memory import our_dtype, real_form, torch_view, with_type
 from gradkiln.tensors.torch_storage import CardStorage, card_of, to_torch
 
 _FORWARD, _BACKWARD = 0, 1
+# The value of each of a program's run-time sizes.
+Symbols: TypeAlias = tuple[int, ...]
 
 
 class Known(NamedTuple):
@@ -55,26 +67,54 @@ class _BoundInput:
         real = layout.real
         order = None if real.order == tuple(range(len(real.shape))) else real.order
         self.layout, self.node = layout, input_node(real.shape, our_dtype(real.dtype), Input("tensor"), order)
+        self.is_dynamic = is_dynamic(*layout.shape)
         self._latest: tuple[int, Storage] | None = None
 
-    def storage(self, tensor: torch.Tensor) -> Storage:
+    def storage(self, tensor: torch.Tensor, sizes: RunSizes) -> Storage:
         """Return a storage that does not own the tensor's memory, so that keeping it for the next call is free."""
         address, node, device = tensor.data_ptr(), self.node, self.layout.device
+        shape = sizes.shape(node) if self.is_dynamic else node.shape
         if card_of(device):  # That storage owns the tensor, and so is not kept.
-            return CardStorage(node.shape, node.dtype, node.order, "tensor", device).move_to(real_form(tensor))
-        if self._latest is None or self._latest[0] != address:
-            memory = np.asarray((ctypes.c_uint8 * node.nbytes).from_address(address)) if node.size else None
+            return CardStorage(shape, node.dtype, node.order, "tensor", device).move_to(real_form(tensor))
+        if self._latest is None or self._latest[0] != address or self._latest[1].shape != shape:
+            layout = {"version": 3, "typestr": "|u1", "shape": (sizes.nbytes(node),), "data": (address, False)}
             array = (
-                np.zeros(node.shape, node.dtype)
-                if memory is None
-                else view_of(memory, 0, node.shape, node.dtype, node.order)
+                view_of(np.asarray(SimpleNamespace(__array_interface__=layout)), 0, shape, node.dtype, node.order)
+                if all(shape)
+                else np.zeros(shape, node.dtype)
             )
             self._latest = address, Storage.wrap(array, node.order, exposed=True)
         return self._latest[1]
 
-    def empty(self) -> torch.Tensor:
-        layout = self.layout
+    def conforming(self, tensor: torch.Tensor, sizes: RunSizes) -> torch.Tensor:
+        """Return a tensor, or a copy of it, in this layout."""
+        layout = _at(self.layout, sizes)
+        fits = tensor.layout == torch.strided and _same_strides(layout, tensor.stride())
+        return (
+            tensor if fits and not (tensor.is_conj() or tensor.is_neg()) else self.empty(sizes).copy_(tensor.to_dense())
+        )
+
+    def empty(self, sizes: RunSizes) -> torch.Tensor:
+        layout = _at(self.layout, sizes)
         return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=layout.device)
+
+
+def _at(layout: Layout, sizes: RunSizes) -> Layout:
+    return layout.with_numbers(sizes.of) if sizes is not FIXED and is_dynamic(*layout.numbers) else layout
+
+
+def _same_strides(layout: Layout, strides: Sequence[int]) -> bool:
+    steps = zip(layout.shape, layout.strides, strides, strict=True)
+    return layout.strides == strides or all(size == 1 or ours == theirs for size, ours, theirs in steps)
+
+
+def _with_sizes(layout: Layout, shape: Shape) -> Layout:
+    """Return the layout in which to trace an input whose shape is taken to be `shape`."""
+    if layout.dtype.is_complex:
+        pin_all(shape)  # PyTorch itself computes with complex numbers, in host calls.
+    if not is_dynamic(*shape):
+        return layout
+    return layout._replace(shape=shape, strides=Arrangement.of(layout.shape, layout.strides, shape).strides(shape))
 
 
 def _dense(layout: Layout) -> Layout:
@@ -87,7 +127,7 @@ def _dense(layout: Layout) -> Layout:
 
 
 class GraphProgram:
-    """A graph's program for one signature. The tensors among `args` are dense.
+    """A template's program for some shapes, which end with the template's integers.
 
     `layouts` has, by position, the layout of each tensor as the graph was given it, which decides what aliases it.
 
@@ -97,24 +137,42 @@ class GraphProgram:
 
     def __init__(
         self,
-        graph: Callable[..., Any],
+        template: Template,
         args: Sequence[Any],
+        shapes: SymbolicShapes,
         layouts: dict[int, Layout],
         differentiated: frozenset[int] | None,
         device: Device,
         arena: Arena,
         reported: set[str],
     ) -> None:
-        trace = Trace(device=device)
-        tracer = Tracer(trace, {}, reported)
-        self._slots = {n: _BoundInput(_dense(Layout.of(x))) for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
-        # A result is an `AliasedResult`, or a constant. `mutated` maps the position of an input to the number of an
+        self.shapes, self._arena, scope = shapes, arena, shapes.scope if shapes.scope.symbols else None
+        # A result is an `AliasedResult`, or a number. `mutated` maps the position of an input to the number of an
         # output.
-        self.results: list[Any] = []
+        self._results: list[Any] = []
         self.mutated: dict[int, int] = {}
         self._outputs: list[TracedValue] = []
+        tracer = Tracer(trace := Trace(device=device), {}, reported)
+        with tracing_sizes(scope) if scope else nullcontext():
+            self._given = {n: _with_sizes(layout, shapes.shapes[n]) for n, layout in layouts.items()}
+            phases, checks = self._trace(tracer, template, args, differentiated)
+        states = {node: storage for storage, node in trace.states.items()}
+        self._feeds, self._draws, self._outputs = list(trace.feeds.values()), trace.draws > 0, []
+        whole = Graph(phases, checks, saves=bool(self._gradients), scope=scope)
+        self._program = Program(whole, list(trace.feeds), states, device, arena, derived_arena=Arena())
+        self.read_by_backward = [
+            n for n, x in self._slots.items() if self._gradients and self._program.reads(x.node, _BACKWARD)
+        ]
+        self._dynamic_inputs = [n for n, slot in self._slots.items() if slot.is_dynamic]
+
+    def _trace(
+        self, tracer: Tracer, template: Template, args: Sequence[Any], differentiated: frozenset[int] | None
+    ) -> tuple[list[Phase], list[Any]]:
+        """Return the program's phases and checks."""
+        trace, layouts = tracer.trace, self._given
+        self._slots = {n: _BoundInput(_dense(layout)) for n, layout in layouts.items()}
         inputs = {n: TracedValue(Tensor._from_node(trace, slot.node), layouts[n]) for n, slot in self._slots.items()}
-        trace_call(trace, partial(self._trace_forward, tracer, graph, args, inputs, torch.is_grad_enabled()))
+        trace_call(trace, partial(self._trace_forward, tracer, template, args, inputs, torch.is_grad_enabled()))
         self._state, checks = tracer.state, list(trace.checks)
         if any(tensor.requires_grad for tensor in self._state.tensors()):
             raise UsageError("the graph holds a parameter that is not one of its inputs.")
@@ -134,39 +192,34 @@ class GraphProgram:
                 raise UsageError("the backward pass changes a tensor in place.")
         # The offset of each input that `as_strided` addresses from the start of its storage.
         self._offsets = {n: x.layout.offset for n, x in inputs.items() if x in tracer.stride_reads.offsets}
+        self._exact_strides = {n for n, x in inputs.items() if x in tracer.stride_reads.strides}
         reached = {n: gradient for n, gradient in zip(wanted, found, strict=True) if gradient is not None}
         self._gradients = {n: _BoundInput(self._slots[n].layout) for n in reached}
         # A program's outputs are row-major, so their axes are put in the order that they have in PyTorch's memory.
         outputs = [permute(node, _order(layout)) for node, layout in zip(nodes, self._layouts, strict=True)]
         phases = [Phase(outputs, {trace.states[storage]: value for storage, value in trace.writes.items()})]
         phases += [Phase(writes={self._gradients[n].node: x for n, x in reached.items()})] if reached else []
-        states = {node: storage for storage, node in trace.states.items()}
-        self._feeds, self._draws, self._outputs = list(trace.feeds.values()), trace.draws > 0, []
-        whole = Graph(phases, checks, saves=bool(reached))
-        self._program = Program(whole, list(trace.feeds), states, device, arena, derived_arena=Arena())
-        self._arena = arena
-        self.read_by_backward = [
-            n for n, x in self._slots.items() if reached and self._program.reads(x.node, _BACKWARD)
-        ]
+        return phases, checks
 
     def _trace_forward(
-        self, tracer: Tracer, graph: Callable[..., Any], args: Sequence[Any], inputs: dict[int, TracedValue], grad: bool
+        self, tracer: Tracer, template: Template, args: Sequence[Any], inputs: dict[int, TracedValue], grad: bool
     ) -> None:
         trace = tracer.trace
         for number, value in inputs.items():
             value.tensor._has_grad_fn = args[number].requires_grad
         traced = [TracedTensor(inputs[n]) if n in inputs else x for n, x in enumerate(args)]
         with tracer.tracing(grad=grad):
-            results = graph(
-                *(torch.tensor(x.value, dtype=torch.float64) if isinstance(x, Known) else x for x in traced)
-            )
+            given = [torch.tensor(x.value, dtype=torch.float64) if isinstance(x, Known) else x for x in traced]
+            results = template(given, for_user(self.shapes.shapes[-1]))
             # A graph that ends inside `with torch.no_grad()` leaves that mode on.
             self.leaves_grad_enabled = torch.is_grad_enabled()
         if any(traced[n]._value is not value for n, value in inputs.items()):
             raise UsageError("the graph changes the shape of one of its inputs.")
-        values = [tracer.value_of(x) if isinstance(x, torch.Tensor) else x for x in results]
+        values = [tracer.value_of(x) if isinstance(x, torch.Tensor) else map_nested(from_symbolic, x) for x in results]
         input_numbers = {id(value): n for n, value in inputs.items()}
         uses = Counter(id(value.root) for value in values if isinstance(value, TracedValue))
+        with tracer.suspended():  # The caller may write to a result or an input.
+            tracer.copies.guard(lambda *roots: all(id(x) in uses or id(x) in input_numbers for x in roots))
         for result in values:
             if isinstance(value := result, TracedValue):
                 root = value.root
@@ -174,9 +227,12 @@ class GraphProgram:
                 base = root if (is_input or is_shared) and root.layout.dtype == value.layout.dtype else value
                 of_input = id(base) in input_numbers
                 number = input_numbers[id(base)] if of_input else self._output_number(base)
+                if of_input and base is not value and base.layout.order is None:  # The view is made from its strides.
+                    pin_all(base.layout.numbers)
+                    tracer.stride_reads.strides.add(base)
                 layout = value.layout._replace(offset=value.layout.offset - base.layout.offset)
                 result = AliasedResult(of_input, number, None if base is value else layout, value.tensor.requires_grad)
-            self.results.append(result)
+            self._results.append(result)
         for number, value in inputs.items():
             if value.tensor._as_node(trace) is not self._slots[number].node:
                 self.mutated[number] = self._output_number(value)
@@ -186,38 +242,77 @@ class GraphProgram:
             self._outputs.append(value)
         return next(n for n, known in enumerate(self._outputs) if known is value)
 
-    def fits(self, args: Sequence[Any]) -> bool:
-        return self._state.holds() and all(args[n].storage_offset() == x for n, x in self._offsets.items())
+    def describe_sizes(self) -> str:
+        shapes = self.shapes
+        return str(replace(shapes, shapes=[shape for shape in shapes.shapes[:-1] if is_dynamic(*shape)]))
 
-    def conforming(self, position: int, tensor: torch.Tensor) -> torch.Tensor:
+    def takes(self, layouts: dict[int, Layout], symbols: Symbols) -> bool:
+        """Return whether inputs with these strides alias their views as the traced ones do."""
+        sizes = self._program.sizes(symbols)
+        if any(layouts[number].offset != offset for number, offset in self._offsets.items()):
+            return False
+        for number, given in layouts.items():
+            if (traced := _at(self._given[number], sizes).strides) != given.strides:
+                arrangement = None if number in self._exact_strides else Arrangement.visible(given.shape, traced)
+                if arrangement is None or arrangement != Arrangement.visible(given.shape, given.strides):
+                    return False
+        return True
+
+    def holds(self) -> bool:
+        return self._state.holds()
+
+    def fits(self, args: Sequence[Any]) -> bool:
+        """Check what may differ between two calls with the same shapes and strides."""
+        return self.holds() and all(args[n].storage_offset() == x for n, x in self._offsets.items())
+
+    def results(self, symbols: Symbols) -> list[Any]:
+        if not symbols:
+            return self._results
+        sizes = self._program.sizes(symbols)
+        return [
+            x._replace(layout=x.layout and _at(x.layout, sizes))
+            if isinstance(x, AliasedResult)
+            else map_nested(sizes.of, x)
+            for x in self._results
+        ]
+
+    def conforming(self, position: int, tensor: torch.Tensor, symbols: Symbols) -> torch.Tensor:
         """Return an input, or a copy of it, in the layout in which the program reads it."""
-        return _conforming(tensor, self._slots[position])
+        return self._slots[position].conforming(tensor, self._program.sizes(symbols))
 
     def draw_feeds(self) -> list[Any]:
         """Return the program's other inputs for one forward pass, which are its random keys."""
         return global_keys.begin_call(lambda: [fetch() for fetch in self._feeds], True)[0] if self._draws else []
 
-    def _bound(self, *tensors: tuple[dict[int, _BoundInput], Any]) -> AbstractContextManager[None]:
-        return self._program.bound({x.node: x.storage(given[n]) for slots, given in tensors for n, x in slots.items()})
+    def _bound(self, sizes: RunSizes, *tensors: tuple[dict[int, _BoundInput], Any]) -> AbstractContextManager[None]:
+        slots = {x.node: x.storage(given[n], sizes) for slots, given in tensors for n, x in slots.items()}
+        return self._program.bound(slots)
 
-    def forward(self, args: Sequence[Any], feeds: list[Any]) -> tuple[list[torch.Tensor], SavedValues | None]:
-        """Return the outputs, and the values that the backward pass needs."""
-        with self._arena.call_lock, self._bound((self._slots, args)):
+    def forward(
+        self, args: Sequence[Any], feeds: list[Any], symbols: Symbols
+    ) -> tuple[list[torch.Tensor], SavedValues | None]:
+        """Return the outputs, and the values that the backward pass needs. The tensors among `args` are dense."""
+        args, sizes = list(args), self._program.sizes(symbols)
+        for number in self._dynamic_inputs:  # Where a size is 1, an input with a gap may be dense in another order.
+            args[number] = self._slots[number].conforming(args[number], sizes)
+        with self._arena.call_lock, self._bound(sizes, (self._slots, args)):
             saved = self._program.new_saved() if self._gradients else None
-            outputs = self._program.run(feeds, _FORWARD, saved=saved)
+            outputs = self._program.run(feeds, _FORWARD, saved=saved, symbols=symbols)
         for tensor in self._state.tensors():
             tensor.publish()
-        return list(map(_output, outputs, self._layouts)), saved
+        return [_output(x, layout, sizes) for x, layout in zip(outputs, self._layouts, strict=True)], saved
 
     def backward(
-        self, args: Sequence[Any], upstreams: Sequence[Any], saved: SavedValues | None
+        self, args: Sequence[Any], upstreams: Sequence[Any], saved: SavedValues | None, symbols: Symbols
     ) -> dict[int, torch.Tensor]:
         """Return the gradient of each input that has one, by position."""
-        given = {n: _conforming(upstreams[n], slot) for n, slot in self._upstreams.items()}
-        found = {n: slot.empty() for n, slot in self._gradients.items()}
+        sizes = self._program.sizes(symbols)
+        given = {n: slot.conforming(upstreams[n], sizes) for n, slot in self._upstreams.items()}
+        found = {n: slot.empty(sizes) for n, slot in self._gradients.items()}
         read = {n: self._slots[n] for n in self.read_by_backward}
         if found:
-            with self._arena.call_lock, self._bound((read, args), (self._upstreams, given), (self._gradients, found)):
+            bound = self._bound(sizes, (read, args), (self._upstreams, given), (self._gradients, found))
+            with self._arena.call_lock, bound:
                 self._program.run((), _BACKWARD, saved=saved)
         return found
 
@@ -228,15 +323,10 @@ def _order(layout: Layout) -> tuple[int, ...]:
     return order
 
 
-def _output(storage: Storage, layout: Layout) -> torch.Tensor:
+def _output(storage: Storage, layout: Layout, sizes: RunSizes) -> torch.Tensor:
     if not storage.nbytes:  # Code makes an empty tensor in order to resize it, which needs memory of PyTorch's own.
-        return torch.empty(layout.shape, dtype=layout.dtype, device=layout.device)
+        return torch.empty(_at(layout, sizes).shape, dtype=layout.dtype, device=layout.device)
     inverse = Permute(_order(layout)).inverse
     if not card_of(layout.device):
         return torch_view(storage.array.transpose(inverse), layout.dtype)
     return with_type(to_torch(Tensor._from_storage(storage), None, layout.device).permute(inverse).data, layout.dtype)
-
-
-def _conforming(tensor: torch.Tensor, slot: _BoundInput) -> torch.Tensor:
-    fits = tensor.layout == torch.strided and tensor.stride() == slot.layout.strides
-    return tensor if fits and not (tensor.is_conj() or tensor.is_neg()) else slot.empty().copy_(tensor.to_dense())

@@ -5,22 +5,14 @@ A function here takes the operator's positional arguments, with a `Layout` for e
 
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
 from gradkiln.frontends.torch.layouts import Layout
 from gradkiln.ops.promotion import common_shape
-from gradkiln.sizes.dims import is_dynamic
-
-# A float product with a size is exact if the factor has no more significant bits than this allows.
-_MAX_EXACT_NUMERATOR = 2**20
 
 
 def _arange(*bounds: Any) -> Sequence[int]:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if all(isinstance(x, int) or (not is_dynamic(x) and x.is_integer()) for x in (start, end, step)):
-        start, end, step = (x if isinstance(x, int) else int(x) for x in (start, end, step))
-        return [-((start - end) // step)]
     return [math.ceil((end - start) / step)]
 
 
@@ -28,14 +20,11 @@ def _normal(mean: Any, std: Any, *size: Any) -> Sequence[int]:
     return size[0] if size else common_shape("normal", [x.shape for x in (mean, std) if isinstance(x, Layout)])
 
 
-def _scaled(size: int, factor: float) -> int:
-    ratio = Fraction(factor)
-    is_exact = ratio.numerator <= _MAX_EXACT_NUMERATOR
-    return size * ratio.numerator // ratio.denominator if is_exact else math.floor(size * factor)
-
-
 def _resized(x: Layout, size: Sequence[int] | None, *options: Any) -> Sequence[int]:
-    return [*x.shape[:2], *(size or map(_scaled, x.shape[2:], options[-1]))]
+    return [
+        *x.shape[:2],
+        *(size or (math.floor(n * factor) for n, factor in zip(x.shape[2:], options[-1], strict=True))),
+    ]
 
 
 _BY_NAMES: dict[str, Callable[..., Sequence[int]]] = {
