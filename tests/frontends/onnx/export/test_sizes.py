@@ -138,6 +138,13 @@ def test_an_empty_batch(export):
         refuses(export(Function(function), normal(2, 3)), "batch >= 1", normal(0, 3))
 
 
+def test_an_empty_example_gets_a_branch(export):
+    model = Function(lambda x: x.sum(0) if len(x) else gk.ones(x.shape[1]))
+    saved = export(model, normal(0, 3), dynamic_axes=LENGTH)
+    for shape in [(0, 3), (0, 5), (1, 1), (4, 2)]:
+        saved.agrees(model, normal(*shape))
+
+
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32, np.float16])
 def test_inputs_of_any_type_pass_the_checks_unchanged(export, dtype):
     x = np.arange(6).reshape(2, 3).astype(dtype)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gradkiln import _debug
+from gradkiln._dtypes import Shape
 from gradkiln._errors import UsageError
 from gradkiln.frontends.onnx.export.io_specs import FIXED_SIZES_HINT, ValueSpec, shapes_at
 from gradkiln.frontends.onnx.export.lowering import Lowered, lower_to_onnx
@@ -64,23 +65,24 @@ class BranchSearch:
         # For some sizes that the model takes but the file will not, this says which and why.
         self.refusals: list[str] = []
         self.branches = [self._first_branch(example)]
-        if min(example.values(), default=MIN_SIZE) >= MIN_SIZE and not self._is_settled(example):
+        self.allows_empty = self._is_right_when_empty()
+        if not (self.allows_empty or self._is_settled(example)):
             self._try_to_add(example)
         for branch in self.branches:  # the list grows meanwhile
-            for axis in example:
+            for axis in example if all(branch.sizes.values()) else ():
                 self._search_along(branch, axis)
 
-    def is_right_when_empty(self) -> bool:
-        """Return whether there is one dynamic axis, and a size of 0 only makes every output empty."""
-        first, *others = self.branches
-        if others or len(first.axes) != 1 or first.region.conditions:
+    def _is_right_when_empty(self) -> bool:
+        """Return whether there is one axis, the first branch takes all its sizes, and 0 only empties the outputs."""
+        first = self.branches[0]
+        if len(first.axes) != 1 or first.region.conditions:
             return False
         ((axis, size),) = first.axes.items()
         if first.region.bounds[axis] != (MIN_SIZE, MAX_SIZE):
             return False
         # A symbol is never 0, so a test for that in Python leaves no guard. Only a trace at 0 can tell.
         try:
-            found = self._tracer.trace(shapes_at(self._inputs, self._tracer.shapes, {axis: 0})).outputs
+            found = self._tracer.trace(self._shapes_at({axis: 0})).outputs
             zero = dict.fromkeys(size.symbols(), 0)
             expected = [(tuple(substituted(n, zero) for n in y.shape or ()), y.dtype) for y in first.lowered.outputs]
         except Exception:  # a model may refuse a size in any way, such as by an assertion
@@ -112,7 +114,7 @@ class BranchSearch:
         misses = 0
         for size in _sizes_outside(branch, axis):
             sizes = {**branch.sizes, axis: size}
-            elements = max(map(math.prod, shapes_at(self._inputs, self._tracer.shapes, sizes)))
+            elements = max(map(math.prod, self._shapes_at(sizes)))
             is_usable = MIN_SIZE <= size <= MAX_SIZE and elements <= _MAX_INPUT_ELEMENTS
             if misses < _MAX_MISSES and is_usable and not self._is_settled(sizes):
                 misses += not self._try_to_add(sizes)
@@ -146,7 +148,7 @@ class BranchSearch:
         return None
 
     def _attempt(self, sizes: AxisSizes) -> Attempt:
-        scope, symbols = axis_symbols(sizes)
+        scope, symbols = axis_symbols({axis: size for axis, size in sizes.items() if size})
         pins: list[Retrace] = []
 
         def attempt(shapes: SymbolicShapes) -> Attempt:
@@ -170,12 +172,12 @@ class BranchSearch:
                 result.cause = f"the model relies on one size {places[0]}"
             return result
 
-        result = until_traced(SymbolicShapes(scope, shapes_at(self._inputs, self._tracer.shapes, symbols)), attempt)
+        result = until_traced(SymbolicShapes(scope, self._shapes_at({**sizes, **symbols})), attempt)
         return self._with_plain_sizes(result) if sizes and isinstance(result.outcome, Exception) else result
 
     def _with_plain_sizes(self, failed: Attempt) -> Attempt:
         """Repeat an attempt that raised. Code that cannot take a run-time size may still work on plain ones."""
-        outcome = self._lowered(SymbolicShapes.constant(shapes_at(self._inputs, self._tracer.shapes, failed.sizes)))
+        outcome = self._lowered(SymbolicShapes.constant(self._shapes_at(failed.sizes)))
         if isinstance(outcome, Exception):
             return Attempt(failed.sizes, failed.region, failed.axes, outcome)
         if isinstance(failed.outcome, Exception) and _debug.enabled("strict_sizes"):
@@ -184,6 +186,9 @@ class BranchSearch:
         cause = f"on a run-time size the model raises {type(failed.outcome).__name__}: {failed.outcome}"
         is_small = max(failed.sizes.values()) <= _MAX_PINNED_SIZE
         return Attempt(failed.sizes, region, dict(failed.sizes), outcome if is_small else None, cause, is_pinned=True)
+
+    def _shapes_at(self, sizes: AxisSizes) -> list[Shape]:
+        return shapes_at(self._inputs, self._tracer.shapes, sizes)
 
     def _lowered(self, shapes: SymbolicShapes) -> Lowered | Exception:
         try:

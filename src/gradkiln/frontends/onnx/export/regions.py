@@ -92,7 +92,7 @@ class Region:
         """Return the bounds as conditions, followed by the other conditions."""
         found, symbols = [], axis_symbols(dict.fromkeys(self.bounds, MIN_SIZE))[1]
         for axis, (low, high) in self.bounds.items():
-            ends = [("==", low)] if low == high else [(">=", low), *[("<=", high)] * (high < MAX_SIZE)]
+            ends = [("==", low)] if low == high else [*[(">=", low)] * (low > 0), *[("<=", high)] * (high < MAX_SIZE)]
             found += [Condition(f"{axis} {relation} {end}", symbols[axis], relation, end) for relation, end in ends]
         return [*found, *self.conditions]
 
@@ -104,7 +104,7 @@ class Region:
 
 def region_of(shapes: SymbolicShapes, axes: Mapping[str, Dim]) -> Region:
     """Return the region of a trace that has ended. `axes` has the expression that each axis was traced as."""
-    _, roots = axis_symbols({axis: traced_value(size) for axis, size in axes.items()})
+    _, roots = axis_symbols({axis: traced_value(size) or MIN_SIZE for axis, size in axes.items()})
     names = by_symbol({axis: axis for axis in axes})
 
     def spell(x: Any) -> str:

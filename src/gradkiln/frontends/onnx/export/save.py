@@ -105,7 +105,7 @@ def _from_traces(model: Module, examples: Sequence[Any], names: Names, dynamic_a
     search = BranchSearch(tracer, inputs, io_specs.named_sizes(inputs, tracer.shapes))
     if search.branches[0].lowered.labels != example.labels:
         raise UsageError(f"the number or the names of the model's outputs depend on the sizes.\n{FIXED_SIZES_HINT}")
-    dispatch = Dispatch(search.branches, inputs, outputs, search.is_right_when_empty())
+    dispatch = Dispatch(search.branches, inputs, outputs, search.allows_empty)
     builder = ModelBuilder(dispatch.inputs, dispatch.outputs)
     # A graph is named after the module's class, except that a loaded model's graph is always named "Network".
     proto = builder.model("Network" if type(model) is OnnxModule else type(model).__name__)
