@@ -43,12 +43,13 @@ class Planner:
         return text
 
 
-def workload_kernels(name, capability):
+def workload_kernels(name, capability, dynamic=False):
     planner, workload = Planner(capability), WORKLOADS[name]
     model = PORTS[name](workload.shape[1:], workload.classes)
     parameters = model.parameters()
     rule = optim.AdamW(parameters) if workload.optimizer == "adamw" else optim.SGD(parameters, 0.01, momentum=0.9)
-    gk.Trainer(model, cross_entropy, rule, device=planner.device).plan(*(x.numpy() for x in workload.batch()))
+    trainer = gk.Trainer(model, cross_entropy, rule, device=planner.device, dynamic=dynamic)
+    trainer.plan(*(x.numpy() for x in workload.batch()))
     return planner.kernels
 
 

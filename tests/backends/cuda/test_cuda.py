@@ -62,6 +62,14 @@ def test_workloads_compile_and_their_products_spill_no_registers(name, capabilit
     compile_without_spills({text: kernels[text] for text in sample(products, 2) + sample(others, 8)}, capability)
 
 
+@pytest.mark.parametrize(("name", "capability"), on_cards(WORKLOADS if THOROUGHNESS > 1 else ["convnet"]))
+def test_products_of_run_time_size_spill_no_registers(name, capability):
+    kernels = workload_kernels(name, capability, dynamic=True)
+    products, others = ([x for x in kernels if "isize" in x and bool(kernels[x]) == wanted] for wanted in (True, False))
+    assert products
+    compile_without_spills({text: kernels[text] for text in sample(products, 8) + sample(others, 16)}, capability)
+
+
 def test_a_spill_would_be_seen():
     kernel = """extern "C" __global__ __launch_bounds__(1024, 2) void crowded(volatile f32* a) {
         f32 held[64];

@@ -129,11 +129,12 @@ def test_draws_are_the_cpus():
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
-def test_a_simulator_finds_no_race_and_no_bad_access():
+@pytest.mark.parametrize("sizes", sample(["dynamic", "fixed"], 2))
+def test_a_simulator_finds_no_race_and_no_bad_access(sizes):
     """PoCL runs a work group's threads one after another, so a missing barrier can go unnoticed there."""
     script = SUPPORT / "simulated_steps.py"
     done = subprocess.run(
-        ["oclgrind", "--data-races", "--uniform-writes", sys.executable, script], capture_output=True, text=True
+        ["oclgrind", "--data-races", "--uniform-writes", sys.executable, script, sizes], capture_output=True, text=True
     )
     # Its compiler counts the warnings that it does not show.
     complaints = re.sub(r"\d+ warnings? generated.\n", "", done.stderr)

@@ -7,6 +7,7 @@ import json
 import os
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,9 +22,12 @@ from gradkiln.backends.gpu.backend import Address, GpuLaunch
 from gradkiln.graph.graph import Graph, Input, Phase, input_node
 from gradkiln.ops.elementwise import mul, neg
 from gradkiln.ops.host_call import host_call
+from gradkiln.ops.reduction import reduce
+from gradkiln.ops.views import reshape
 from gradkiln.runtime.arena import Arena
 from gradkiln.runtime.program import Program
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.scope import SizeScope
 
 _RNG = np.random.default_rng(0)
 
@@ -87,6 +91,34 @@ def backward_passes_find_what_their_own_host_calls_saved():
         with program.bound({dx: Storage.wrap(result := np.empty(5, np.float32), exposed=True)}):
             program.run((), 1, saved)
         assert np.array_equal(result, array * np.sort(-array))
+
+
+def pending_passes_keep_their_own_sizes():
+    scope = SizeScope()
+    shape = (scope.symbol(5),)
+    x, dx = input_node(shape, gk.float32, Input(None)), input_node((), gk.float32, Input("gradient"))
+    y = host_call("sort", lambda arrays: np.sort(arrays[0]), [neg(x)], x.shape, x.dtype)
+    total = reshape(reduce("sum", mul(x, y), [0]), ())
+    graph = Graph([Phase([neg(y)]), Phase(writes={dx: total})], saves=True, scope=scope)
+    program = Program(graph, [x], {}, gk.Device("cuda"), Arena())
+    passes = [(_RNG.standard_normal(length, np.float32), program.new_saved()) for length in (5, 3000, 1, 700)]
+    for array, saved in passes:
+        assert np.array_equal(program.run([array], 0, saved, array.shape)[0].array, -np.sort(-array))
+    for array, saved in passes * 2:
+        with program.bound({dx: Storage.wrap(result := np.empty((), np.float32), exposed=True)}):
+            program.run((), 1, saved)
+        np.testing.assert_allclose(result, array @ np.sort(-array), atol=1e-3)
+
+
+def queued_runs_keep_their_own_sizes_and_share_one_graph():
+    function = gk.compile(lambda x: (x - x[:, -1:]).T / x.shape[0], device="cuda", dynamic=True)
+    arrays = [_RNG.standard_normal(shape, np.float32) for shape in ((40, 70), (1, 1), (33, 9), (33, 9), (2, 700))]
+    results = [function(arrays[0])]
+    with mock.patch.object(_backend(), "record", side_effect=AssertionError):
+        results += map(function, arrays[1:])
+    for x, result in zip(arrays, results, strict=True):
+        np.testing.assert_allclose(result.numpy(), (x - x[:, -1:]).T / len(x), atol=1e-6)
+    assert {kernel.seconds for kernel in function.profile(arrays[2]).kernels} == {0.001}
 
 
 def casts_saturate_and_nan_becomes_zero_as_in_opencl():
