@@ -68,8 +68,9 @@ class Uniform(Operator):
 
 
 def uniform(key: Node, shape: Shape, dtype: DType) -> Node:
-    size = math.prod(shape)
-    if is_dynamic(size) and size > _MAX_SHORT_DRAW:
+    size: Any = math.prod(shape)
+    # The compiler only repeats attention's draw, and can record no guard.
+    if is_dynamic(size) and size.scope.is_tracing and size > _MAX_SHORT_DRAW:
         shape = tuple(map(int, shape))  # Kernels for run-time sizes hash only 32 bits of a position.
     return Node(Uniform(), [key], shape, dtype)
 
