@@ -16,6 +16,8 @@ from gradkiln.distributed.device_group import as_group
 from gradkiln.nn import functional as F
 from gradkiln.runtime.program import Program
 
+pytestmark = pytest.mark.filterwarnings("error:the batch cannot be split")
+
 TWO = ["cpu", "cpu:1"]
 
 
@@ -198,7 +200,6 @@ def test_shards_run_at_the_same_time(monkeypatch):
         (lambda x: x.prod(), "along the batch"),
         (lambda x: x[:, x.long().sum()], "an index"),
         (lambda x: gk.scan(lambda s, v: (s + v.sum(), None), gk.zeros(()), x.t()), "cell of a scan"),
-        (lambda x: x.mean() if len(x) == 3 else x.amax(), "no batch axis|different things"),
         (lambda x: x.add_(1), "in place"),
     ],
 )

@@ -9,6 +9,8 @@ from gradkiln import nn
 from gradkiln.distributed.mixing import _reshaped
 from gradkiln.nn import functional as F
 
+pytestmark = pytest.mark.filterwarnings("error:the batch cannot be split")
+
 TWO = ["cpu", "cpu:1"]
 X, Y = np.random.default_rng(0).normal(size=(6, 3, 4)).astype(np.float32), np.array([2, 0, 1, 1, 0, 2])
 
@@ -59,11 +61,23 @@ APART = {
     "ones from NumPy": lambda x, y: x[:, 0, 0] * np.ones(len(x), np.float32),
     "writing at own labels": written,
     "two views in one batch": lambda x, y: F.mse_loss(*gk.cat([x, -x]).tanh().chunk(2)),
-    "row by row": lambda x, y: gk.stack([row.sum(0) for row in x]),
+    "own labels in a flat array": lambda x, y: x[..., 0].flatten()[np.arange(len(x)) * 3 + y],
+    "a plain number": lambda x, y: x.sum() / int(x.shape[0]) + x.sum() / len(range(len(x))),
     "there and back": lambda x, y: x.flip(0).exp().flip(0) + x.transpose(0, 1).reshape(-1, 4).mean(),
     "a class token": lambda x, y: gk.cat([gk.ones(len(x), 1, 4), x], 1).roll(1, 1).softmax(1).view(-1, 2),
     "attention": ATTENTION,
+    "a convolution": lambda x, y: F.conv1d(x, X[..., :2]),
     "an unused roll": lambda x, y: (x.roll(1, 0) + x, x)[1],
+}
+
+WHOLE = {
+    "row by row": lambda x, y: gk.stack([row.sum(0) for row in x]),
+    "by the rows' numbers": lambda x, y: gk.stack([x[n].sum(0) for n in range(len(x))]).mean(0),
+    "a shape from a plain number": lambda x, y: x.view(int(x.shape[0]), -1).sum(1),
+    "a shape from a constant": lambda x, y: x.view(6, -1) * 2,
+    "a slice as long as the batch": lambda x, y: x[:, 0] + gk.tensor(X.reshape(-1, 4))[: len(x)],
+    "a constant that differs between samples": lambda x, y: x[:, 0, 0] * np.arange(len(x)) ** 2,
+    "an extra row": lambda x, y: gk.cat([x, gk.ones(1, 3, 4)]).mean(),
 }
 
 
@@ -76,6 +90,12 @@ def test_samples_that_meet_are_refused(name):
 @pytest.mark.parametrize("name", APART)
 def test_samples_that_stay_apart_give_one_devices_result(name):
     assert_close([gk.compile(APART[name], device=TWO)(X, Y)], [APART[name](gk.tensor(X), gk.tensor(Y))])
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_function_that_loses_the_batch_axis_runs_on_one_device(name):
+    with pytest.warns(RuntimeWarning, match="runs on the first device alone"):
+        assert_close([gk.compile(WHOLE[name], device=TWO)(X, Y)], [WHOLE[name](gk.tensor(X), gk.tensor(Y))])
 
 
 def test_owners_go_through_reshapes_as_numpys_elements_do():

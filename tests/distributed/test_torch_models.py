@@ -15,7 +15,7 @@ import gradkiln as gk
 
 from .test_ranks import mpiexec
 
-pytestmark = pytest.mark.filterwarnings("error:gradkiln has no")
+pytestmark = pytest.mark.filterwarnings("error:gradkiln has no", "error:the batch cannot be split")
 
 TWO = ["cpu", "cpu:1"]
 
@@ -73,6 +73,23 @@ def test_plain_batch_norm_has_statistics_for_each_shard():
     agree(gk.Trainer(model, classify, sgd(model), device=TWO).step(x, y), expected)
     agree(model[1].running_var, (4 * twins[0][1].running_var + 3 * twins[1][1].running_var) / 7)
     assert model[1].num_batches_tracked == 1
+
+
+def test_pytorch_code_sees_the_size_of_the_whole_batch():
+    def loss_fn(model, x, y):
+        picked = model(x).log_softmax(1)[range(len(x)), y]
+        return -picked.sum() / (float(x.size(0)) if len(x) == 5 else 1), picked * torch.ones(len(x)), len(x)
+
+    model = nn.Linear(4, 3)
+    twin, trainer = copy.deepcopy(model), gk.Trainer(model, loss_fn, sgd(model), device=TWO)
+    reference = sgd(twin)
+    for rows in (5, 3):
+        data = batch(rows)
+        loss, picked, counted = trainer.step(*data)
+        agree(picked, loss_fn(twin, *data)[1])
+        agree(loss, eager_step(twin, lambda *arguments: loss_fn(*arguments)[0], reference, *data))
+        assert counted == rows
+    same_state(model, twin)
 
 
 def test_two_ranks_train_and_resume(tmp_path):

@@ -75,6 +75,7 @@ def agree():
     assert_identical(normed)
     special_values()
     unequal_lengths()
+    plain_batch_size()
     print("agreed")
 
 
@@ -107,11 +108,26 @@ def unequal_lengths():
 
     def loss_fn(model, x):
         y = model(x)
-        return y.square().mean(), F.mse_loss(y, x[..., :3]), y.var()
+        return y.square().mean(), F.mse_loss(y, x[..., :3]), y.var(), y.flatten().mean()
 
-    parts = [np.random.default_rng(rank).normal(size=(2 + rank, 5 - 3 * rank, 6)) for rank in range(2)]
     one, both = trainer_of(loss_fn), trainer_of(loss_fn, comm=COMM)
-    assert_close(both.step(parts[RANK]), one.step(np.concatenate([part.reshape(-1, 6) for part in parts])))
+    for shapes in ([(2, 5), (3, 2)], [(4, 3), (1, 7)], [(3, 9), (0, 4)], [(1, 1), (5, 6)], [(0, 2), (1, 3)]):
+        parts = [np.random.default_rng(rank).normal(size=(*shape, 6)) for rank, shape in enumerate(shapes)]
+        assert_close(both.step(parts[RANK]), one.step(np.concatenate([part.reshape(-1, 6) for part in parts])))
+    assert_close(both.model.state_dict(), one.model.state_dict())
+    assert both.compilations <= 3
+
+
+def plain_batch_size():
+    """A batch that must stay whole can do so only if one rank has all of it."""
+
+    def loss_fn(model, x):
+        return model(x).view(int(x.shape[0]), 3).square().mean()
+
+    one, both, x = trainer_of(loss_fn), trainer_of(loss_fn, comm=COMM), batch_of(2)[0]
+    assert_close([both.step(*own([x], 0))], [one.step(x)])
+    with pytest.raises(gk.Error, match="ties it to a constant size"):
+        both.step(*own([x], 1))
     assert_close(both.model.state_dict(), one.model.state_dict())
 
 

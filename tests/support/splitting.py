@@ -56,6 +56,6 @@ def snapshot(trainer):
     """All that a failed step must leave alone, the random state included."""
     from gradkiln.tensors.generator import generator
 
-    slots = [slot for slots in trainer.optimizer.state_dict()["state"].values() for slot in slots.values()]
+    slots = [slot for slots in trainer.optimizer.state_dict()["state"].values() for _, slot in sorted(slots.items())]
     arrays = [*trainer.model.state_dict().values(), *(slot for slot in slots if slot.any())]
     return [array.tobytes() for array in arrays], trainer.scheduler.get_last_lr(), generator.calls

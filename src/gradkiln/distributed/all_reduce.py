@@ -1,11 +1,15 @@
 """All-reduce among the shards of one process.
 
 Each shard writes its part of a value to a send buffer. A small program combines those into one receive buffer.
+NumPy combines a value whose shape has run-time sizes, so that a new shape compiles nothing.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from weakref import WeakValueDictionary
+
+import numpy as np
 
 from gradkiln._dtypes import DType, Shape
 from gradkiln.graph.graph import Graph, Input, Phase, Role, input_node
@@ -17,6 +21,7 @@ from gradkiln.runtime.program import Program
 from gradkiln.runtime.storage import Storage
 
 _COMBINE = {"sum": ew.add, "max": ew.maximum, "min": ew.minimum}
+_COMBINE_ON_HOST = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _ORIGIN = Origin("(between devices)", backward=False)
 
 
@@ -36,20 +41,26 @@ def _state(like: Storage) -> Node:
 
 
 class AllReducer:
-    """Owns the send and receive buffers of a strategy's programs, and combines them on the first device."""
+    """Provides the send and receive buffers of a strategy's programs, and combines them on the first device."""
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self.devices, self._arena = devices, Arena()
-        self._buffers: dict[tuple[AllReduceSpec, int | None], Storage] = {}
+        # A buffer lives as long as a program or a call uses it, since its shape may never come again.
+        self._buffers = WeakValueDictionary[tuple[AllReduceSpec, int | None], Storage]()
         self._programs: dict[Hashable, Program] = {}
         self._accumulators: dict[tuple[AllReduceSpec, ...], tuple[Program, list[Node]]] = {}
 
     def buffer(self, spec: AllReduceSpec, device: int | None = None) -> Storage:
         """Return the send buffer of the device with this number, or the receive buffer for None."""
-        if (key := (spec, device)) not in self._buffers:
+        if (found := self._buffers.get((spec, device))) is None:
             role: Role = "gradient" if spec.name[0] == "gradient" else "tensor"
-            self._buffers[key] = Storage(spec.shape, spec.dtype, spec.order, role)
-        return self._buffers[key]
+            found = self._buffers[spec, device] = Storage(spec.shape, spec.dtype, spec.order, role)
+        return found
+
+    def reduce_on_host(self, spec: AllReduceSpec, shards: int) -> None:
+        with np.errstate(all="ignore"):
+            total = reduce(_COMBINE_ON_HOST[spec.kind], (self.buffer(spec, n).array for n in range(shards)))
+        self.buffer(spec).write(total)
 
     def reduce_program(self, specs: tuple[AllReduceSpec, ...], shards: int) -> Program:
         """Return the program that combines the send buffers of the first `shards` devices, in their order."""

@@ -1,17 +1,20 @@
 """Runs the shards of one call in parallel, with a round of all-reduces wherever they need each other's values."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
-from gradkiln.distributed.all_reduce import AllReducer
+from gradkiln.distributed.all_reduce import AllReducer, AllReduceSpec
 from gradkiln.distributed.device_group import run_in_parallel
+from gradkiln.distributed.phases import Rounds
 from gradkiln.distributed.ranks import Ranks, collective
-from gradkiln.distributed.shard_programs import ShardLayout
+from gradkiln.distributed.shard import Slot
+from gradkiln.distributed.shard_trace import ShardLayout
+from gradkiln.graph.node import Node
 from gradkiln.jit import pytree
 from gradkiln.jit.function import ProgramCall, copy_inputs, enqueue, wait_for_inputs
 from gradkiln.jit.training_step import grad_storage
@@ -23,6 +26,32 @@ from gradkiln.tensors.generator import generator as own_generator
 from gradkiln.tensors.tensor import Tensor
 
 
+def rounds_of(call: ProgramCall) -> Rounds:
+    """Return the all-reduces of a shard's call, with the shapes that they have in that call."""
+    layout: ShardLayout = call.specialization.layout
+    return layout.rounds.at(call.program.sizes(call.symbols).of) if layout.slots else layout.rounds
+
+
+@dataclass(eq=False)
+class _BoundShard:
+    """A shard's program with the sizes of one call, and the buffers whose shapes follow them."""
+
+    program: Program
+    symbols: tuple[int, ...]
+    slots: dict[Node, Storage]
+
+    def _bound(self) -> AbstractContextManager[None]:
+        return self.program.bound(self.slots) if self.slots else nullcontext()
+
+    def run(self, inputs: list[Any], phases: range) -> list[list[Storage]]:
+        with self._bound():
+            return [self.program.run(() if phase else inputs, phase, None, self.symbols) for phase in phases]
+
+    def profile(self, inputs: list[Any]) -> Profile:
+        with self._bound():
+            return self.program.profile(inputs, self.symbols)
+
+
 class DataParallelCall:
     """A call on several shards. No state changes before `commit`. `idle` says that this rank has no samples."""
 
@@ -30,20 +59,30 @@ class DataParallelCall:
         self._calls, self._first = calls, calls[0].specialization
         self._reducer, self._ranks, self._idle = reducer, ranks, idle
         layout = self.layout = cast(ShardLayout, self._first.layout)
-        self._shards = [call.program for call in calls]
+        self._rounds = rounds = rounds_of(calls[0])
+        self._shards = list(map(self._bind, calls))
         self._inputs: list[list[Any]] | None = None
         self._outputs: list[list[Storage]] = []
-        self._backward_phases = range(layout.rounds.result_phase + 1, len(layout.rounds.specs))
+        self._backward_phases = range(rounds.result_phase + 1, len(rounds.specs))
         # All programs are found here, since a submitted run must not compile concurrently with the caller.
-        mpi_reads_send_buffers = ranks is not None and len(calls) == 1
-        self._reductions = {
-            phase: reducer.reduce_program(specs, len(calls))
-            for phase, specs in enumerate(layout.rounds.specs)
-            if specs and not mpi_reads_send_buffers
-        }
+        self._mpi_reads_send_buffers = ranks is not None and len(calls) == 1
+        self._reductions: dict[int, Program] = {}
+        self._on_host: dict[int, list[AllReduceSpec]] = {}
+        varying = {slot.name for call in calls for slot in call.specialization.layout.slots.values()}
+        for phase, specs in enumerate(() if self._mpi_reads_send_buffers else rounds.specs):
+            self._on_host[phase] = [spec for spec in specs if spec.name in varying]
+            if fixed := tuple(spec for spec in specs if spec.name not in varying):
+                self._reductions[phase] = reducer.reduce_program(fixed, len(calls))
         self._commits = [reducer.commit_program(layout.states)] if layout.states else []
         self._update: ProgramCall | None = None
         self._update_inputs: list[Any] = []
+
+    def _bind(self, call: ProgramCall) -> _BoundShard:
+        slots: dict[Node, Slot] = call.specialization.layout.slots
+        specs = {spec.name: spec for specs in self._rounds.specs for spec in specs} if slots else {}
+        # No result needs an all-reduce that is in no round, and so no kernel reads its buffer.
+        buffers = {node: self._reducer.buffer(specs[x.name], x.device) for node, x in slots.items() if x.name in specs}
+        return _BoundShard(call.program, call.symbols, buffers)
 
     def append_update(self, update: ProgramCall) -> None:
         """End the call with an update from the all-reduced gradients, at the current learning rate."""
@@ -51,7 +90,7 @@ class DataParallelCall:
 
     def _programs(self) -> list[Program]:
         updates = [self._update.program] if self._update else []
-        return [*self._shards, *self._reductions.values(), *self._commits, *updates]
+        return [*(shard.program for shard in self._shards), *self._reductions.values(), *self._commits, *updates]
 
     def _accesses(self) -> queues.AccessSet:
         accesses = (program.accesses() for program in self._programs())
@@ -87,7 +126,7 @@ class DataParallelCall:
 
     def run(self) -> Any:
         with self._locked():
-            self._run(range(len(self.layout.rounds.specs)))
+            self._run(range(len(self._rounds.specs)))
             result = self.commit()
             if self._update:
                 with self._update.with_gradients(self._gradient):
@@ -104,7 +143,7 @@ class DataParallelCall:
 
     def versions_for_backward(self) -> list[list[int]]:
         """Return the versions of the state that `backward` reads, which includes receive buffers."""
-        return [program.versions_read(phase) for program in self._shards for phase in self._backward_phases]
+        return [shard.program.versions_read(phase) for shard in self._shards for phase in self._backward_phases]
 
     def _run(self, phases: range) -> None:
         ticket = None
@@ -119,23 +158,21 @@ class DataParallelCall:
             raise
 
     def _run_phases(self, start: int, stop: int, inputs: list[list[Any]]) -> None:
-        specs, result_phase = self.layout.rounds.specs, self.layout.rounds.result_phase
-
-        def run(program: Program, inputs: list[Any], phases: range) -> list[list[Storage]]:
-            return [program.run(() if phase else inputs, phase) for phase in phases]
-
+        specs, result_phase = self._rounds.specs, self._rounds.result_phase
         while start < stop:
             last = next((phase for phase in range(start, stop) if specs[phase]), stop - 1)
             phases = range(start, last + 1)
             with collective(self._ranks, "run", in_run=True):
-                tasks = [partial(run, *each, phases) for each in zip(self._shards, inputs, strict=True)]
+                tasks = [partial(shard.run, each, phases) for shard, each in zip(self._shards, inputs, strict=True)]
                 outputs = run_in_parallel(tasks)
                 if last in self._reductions:
                     self._reductions[last].run()
+                for spec in self._on_host.get(last, ()):
+                    self._reducer.reduce_on_host(spec, len(self._shards))
             if result_phase in phases:
                 self._outputs = [each[result_phase - start] for each in outputs]
             if self._ranks and specs[last]:
-                buffer, source = self._reducer.buffer, None if last in self._reductions else 0
+                buffer, source = self._reducer.buffer, 0 if self._mpi_reads_send_buffers else None
                 sources = None if self._idle else [buffer(spec, source) for spec in specs[last]]
                 self._ranks.all_reduce([spec.kind for spec in specs[last]], sources, list(map(buffer, specs[last])))
             start = last + 1
@@ -144,7 +181,7 @@ class DataParallelCall:
         """Write the state that the forward pass changes, and return the result of that pass."""
         for program in self._commits:
             program.run()
-        leaves = [self.layout.numbers.get(number, leaf) for number, leaf in enumerate(self._first.leaves)]
+        leaves = list(map(self._first.program.sizes(self._shards[0].symbols).of, self._first.leaves))
         for (number, axis), *parts in zip(self.layout.axes.items(), *self._outputs, strict=True):
             leaves[number] = Tensor._from_storage(parts[0] if axis is None else self._concatenated(parts, axis))
         # A pending backward pass must not keep the batch alive. It takes no inputs.
@@ -176,9 +213,11 @@ class DataParallelCall:
     def plan(self, also_held: Sequence[Storage] = ()) -> Plan:
         """Return one plan for all the devices of this process."""
         programs = self._programs()
-        received = [self._reducer.buffer(spec) for specs in self.layout.rounds.specs for spec in specs]
+        received = [self._reducer.buffer(spec) for specs in self._rounds.specs for spec in specs]
+        received += [buffer for shard in self._shards for buffer in shard.slots.values()]
         held = [*also_held, *received, *(x for p in programs for x in p.accesses().reads if isinstance(x, Storage))]
-        plans = [programs[0].plan(held), *(program.plan() for program in programs[1:])]
+        plans = [shard.program.plan(held, shard.symbols) for shard in self._shards]
+        plans += [program.plan() for program in programs[len(plans) :]]
         return Plan(
             memory=replace(
                 plans[0].memory,
@@ -194,7 +233,7 @@ class DataParallelCall:
         """Time one device after another, so that none slows another down."""
         shards = zip(self._shards, self._fetch_inputs(), strict=True)
         with self._locked():
-            profiles = [program.profile(inputs) for program, inputs in shards]
+            profiles = [shard.profile(inputs) for shard, inputs in shards]
             profiles += [program.profile(()) for program in (*self._reductions.values(), *self._commits)]
             if self._update:
                 with self._update.with_gradients(self._gradient):

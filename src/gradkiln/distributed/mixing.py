@@ -1,9 +1,9 @@
 """Finds where a function combines samples other than in a reduction, so that sharding would change its results.
 
-It follows the samples through the graph of the global batch. Each node gets an *owner array*, which broadcasts to the
-node's shape and holds the number of the sample that each element depends on, or -1 for none. Where the analysis cannot
-tell, it assumes no mixing, so it refuses only what is certain to mix samples. The exception is a host call, which may
-do anything with the samples that it is given.
+It follows the samples through the trace, at one size of the global batch. Each node gets an *owner array*, which
+broadcasts to the node's shape and holds the number of the sample that each element depends on, or -1 for none. Where
+the analysis cannot tell, it assumes no mixing, so it refuses only what is certain to mix samples. The exception is a
+host call, which may do anything with the samples that it is given.
 """
 
 import math
@@ -19,7 +19,7 @@ from gradkiln.graph.node import AlongAxes, AlongAxis, Node, ancestors
 from gradkiln.graph.recurrence import Carried, Final, Stacked, states_of
 from gradkiln.ops.attention import Attention
 from gradkiln.ops.concatenation import Concatenate
-from gradkiln.ops.constants import Constant, Fill, Iota
+from gradkiln.ops.constants import Constant, Fill, Iota, SizeValue
 from gradkiln.ops.convolution import Convolution
 from gradkiln.ops.elementwise import Pointwise
 from gradkiln.ops.gates import Gate, Gates
@@ -63,6 +63,11 @@ def follow_samples(batch: Mapping[Node, int], rows: int, roots: Sequence[Node]) 
         else:
             states[node] = _follow(node, states, rows)
     return states
+
+
+def sample_axes(state: _State) -> set[int]:
+    """Return the axes along which a node is known to hold different samples."""
+    return {axis for axis, size in enumerate(state.shape) if size > 1} if isinstance(state, np.ndarray) else set()
 
 
 def may_pick_samples(states: Mapping[Node, _State], gather: Node) -> bool:
@@ -289,7 +294,9 @@ def _index_with_zeros_for_data(index: Node) -> Array:
 
     def is_arithmetic(node: Node) -> bool:
         rearranges = isinstance(node.op, Reshape | Permute | Expand | Slice | Flip | Identity | Concatenate)
-        return node.dtype.kind != "f" and (rearranges or isinstance(node.op, Pointwise | Iota | Fill | Constant))
+        return node.dtype.kind != "f" and (
+            rearranges or isinstance(node.op, Pointwise | Iota | Fill | SizeValue | Constant)
+        )
 
     while isinstance(index.op, Expand):
         index = index.inputs[0]

@@ -1,13 +1,17 @@
 """Cuts a shard's graph into phases, which are separated by rounds of all-reduces."""
 
-from collections.abc import Collection
+import zlib
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from gradkiln.distributed.all_reduce import AllReduceSpec
 from gradkiln.distributed.shard import AllReduce, Shard
 from gradkiln.graph.graph import Phase
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.ops.batch_split import cannot_split
+from gradkiln.sizes.evaluation import with_numbers
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,15 @@ class Rounds:
 
     specs: tuple[tuple[AllReduceSpec, ...], ...]
     result_phase: int
+
+    def at(self, value_of: Callable[[Any], Any]) -> "Rounds":
+        """Return the rounds with the shapes of one run."""
+        return Rounds(with_numbers(self.specs, value_of), self.result_phase)
+
+    @cached_property
+    def digest(self) -> int:
+        """A checksum, which ranks compare."""
+        return zlib.crc32(repr(self).encode())
 
 
 def spec_of(all_reduce: Node) -> AllReduceSpec:
@@ -49,7 +62,7 @@ def cut_into_phases(
     phases = [Phase(list(outputs) if number == result_phase else []) for number in range(last + 1)]
     specs: list[list[AllReduceSpec]] = [[] for _ in phases]
     for node in sorted(sent, key=lambda node: spec_of(node).name):
-        send_buffer = shard.trace.initial(shard.reducer.buffer(spec_of(node), device))
+        send_buffer = shard.buffer(spec_of(node), device)
         phases[sent[node]].writes[send_buffer] = node.inputs[1]
         specs[sent[node]].append(spec_of(node))
     return phases, Rounds(tuple(map(tuple, specs)), result_phase)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from gradkiln._dtypes import Array, Shape
 from gradkiln._errors import ArgumentError, DTypeError, ShapeError
 from gradkiln.jit import pytree
 from gradkiln.jit.signatures import user_attributes, with_array_lengths
@@ -13,6 +14,7 @@ from gradkiln.runtime.storage import Storage
 from gradkiln.tensors.host import as_array, is_array
 from gradkiln.tensors.tensor import Tensor
 
+Arguments: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]
 SplitLike: TypeAlias = int | Mapping[Any, int | None]
 
 
@@ -72,7 +74,7 @@ class Batch:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], split: SplitAxes) -> None:
         kwargs = with_array_lengths(kwargs)
         self._structure, self._leaves = pytree.flatten((args, kwargs))
-        self._arrays: dict[int, Any] = {}
+        self._arrays: dict[int, Array] = {}
         axes: list[int | None] = []
         sizes: dict[int, str] = {}
         named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
@@ -97,20 +99,30 @@ class Batch:
                 "Pass split={argument: axis} for another axis, or split={argument: None} to give each device all of it."
             )
         self.axes, self.rows = tuple(axes), next(iter(sizes), 0)
+        self._arguments: dict[int, Arguments] = {0: (args, kwargs)}
 
-    def _map_arrays(self, make: Callable[[Any, int], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        leaves = list(self._leaves)
-        for number, array in self._arrays.items():
-            part = make(array, self.axes[number] or 0)
-            if isinstance(leaves[number], Tensor):  # A tensor keeps its float type and attributes, unlike an array.
-                part = Tensor._from_storage(Storage.wrap(np.ascontiguousarray(part)))
-                vars(part).update(user_attributes(leaves[number]))
-            leaves[number] = part
-        return pytree.unflatten(self._structure, iter(leaves))
+    def arguments_of(self, rows: int) -> Arguments:
+        """Return the arguments with this many rows, or as they were given for 0. Other ranks' rows read as zeros."""
+        if rows not in self._arguments:
+            leaves = list(self._leaves)
+            for number, array in self._arrays.items():
+                if rows != self.rows:
+                    array = np.broadcast_to(np.zeros((), array.dtype), self._shape_with(number, rows))
+                # A tensor keeps its float type and attributes, unlike an array.
+                if isinstance(self._leaves[number], Tensor):
+                    leaves[number] = Tensor._from_storage(Storage.wrap(array))
+                    vars(leaves[number]).update(user_attributes(self._leaves[number]))
+                else:
+                    leaves[number] = array
+            self._arguments[rows] = pytree.unflatten(self._structure, iter(leaves))
+        return self._arguments[rows]
 
-    def shard(self, start: int, rows: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self._map_arrays(lambda array, axis: array[(slice(None),) * axis + (slice(start, start + rows),)])
+    def rows_of(self, number: int, start: int, rows: int) -> Array:
+        """Return a shard of the leaf with this number. If the batch is empty, the shard is filled with zeros."""
+        array, axis = self._arrays[number], self.axes[number] or 0
+        if not self.rows:
+            return np.zeros(self._shape_with(number, rows), array.dtype)
+        return array[(slice(None),) * axis + (slice(start, start + rows),)]
 
-    def zeros(self, rows: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Return the arguments of a shard that is filled with zeros."""
-        return self._map_arrays(lambda x, axis: np.zeros((*x.shape[:axis], rows, *x.shape[axis + 1 :]), x.dtype))
+    def _shape_with(self, number: int, rows: int) -> Shape:
+        return tuple(rows if axis == self.axes[number] else n for axis, n in enumerate(self._arrays[number].shape))

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
-from gradkiln._dtypes import Shape
-from gradkiln._errors import UsageError
+from gradkiln._dtypes import Array, Shape
+from gradkiln._errors import SplitError
 from gradkiln.graph.node import Node
 
 
@@ -14,10 +14,16 @@ class Splitting(Protocol):
     """The hooks that `fill` and `reduce` call while a batch is split. `distributed/` implements them."""
 
     def number(self, value: float) -> float:
-        """Return a float constant's value for the whole batch. It differs from `value` if the batch size sets it."""
+        """Return a float that is computed from run-time sizes, in terms of the whole batch's size."""
 
     def integer(self, value: int, node: Node) -> None:
-        """Record an integer constant. It may be an index or a bound, so it keeps the shard's value."""
+        """Record an integer that is computed from run-time sizes. It may be an index, so it counts the shard's rows."""
+
+    def array(self, array: Array) -> Node | None:
+        """Return the shard's part of a constant that was made as long as the batch, or None for any other."""
+
+    def require_above_one(self, size: int, message: str) -> None:
+        """Raise a `ShapeError` in each call in which this size is 1 in a shard."""
 
     def spans(self, shape: Shape, axes: Sequence[int]) -> bool:
         """Return whether one of these axes is the batch axis."""
@@ -38,8 +44,8 @@ def split_as(how: Splitting | None) -> Iterator[None]:
         splitting.reset(token)
 
 
-def cannot_split(what: str) -> UsageError:
-    return UsageError(
+def cannot_split(what: str) -> SplitError:
+    return SplitError(
         f"{what}, so the batch cannot be split over devices or ranks.\n"
         "Samples may be combined only by sums, means, maxima, minima and losses, and by what is computed from those."
     )

@@ -61,18 +61,20 @@ class SizeValue(Operator):
 
 
 def fill(value: float, shape: Shape, dtype: DType) -> Node:
-    if isinstance(value, Symbolic):
-        return expand(Node(SizeValue(value), (), (), dtype), shape)
     how = splitting.get()
+    if how and dtype.kind not in "biu":
+        value = how.number(value)
+    if isinstance(value, Symbolic):
+        scalar = Node(SizeValue(value), (), (), dtype)
+        if how and dtype.kind in "biu":
+            how.integer(value, scalar)
+        return expand(scalar, shape)
     if dtype.kind == "f":
-        value = how.number(float(value)) if how else float(value)
+        value = float(value)
     else:
         with np.errstate(all="ignore"):
             value = np.asarray(value).astype(dtype).item()
-    node = Node(Fill(value, repr(value)), (), shape, dtype)
-    if how and dtype.kind in "iu":
-        how.integer(int(value), node)
-    return node
+    return Node(Fill(value, repr(value)), (), shape, dtype)
 
 
 def filled_with(node: Node) -> float | None:
@@ -93,6 +95,12 @@ def constant(array: Array) -> Node:
     if array.size == 1:
         return fill(array.item(), array.shape, array.dtype)
     return Node(Constant(np.array(array, order="C")), (), array.shape, array.dtype)
+
+
+def given_constant(array: Array) -> Node:
+    """Return a constant that the user's code has made. If it is as long as a split batch, it gets a batch axis."""
+    how = splitting.get()
+    return (how and how.array(array)) or constant(array)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from gradkiln._dtypes import Array, float64
 from gradkiln.graph.node import AlongAxes, AlongAxis, Node
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.batch_split import split_as
 from gradkiln.ops.constants import fill
 from gradkiln.ops.reduction import count, kept_shape, reduce
 from gradkiln.ops.tables import Table
@@ -27,6 +28,7 @@ class Mean(AlongAxes):
     def reference(self, node: Node, arrays: Sequence[Array]) -> Array:
         return arrays[0].sum(self.axes, float64, keepdims=True) / count(node.inputs[0], self.axes)
 
+    @split_as(None)  # Each shard has statistics of its own.
     def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
         x = node.inputs[0]
         return [expand(ew.div(dy, count(x, self.axes)), x.shape)]
@@ -42,6 +44,7 @@ class Variance(AlongAxes):
         x, size = arrays[0].astype(float64), count(node.inputs[0], self.axes)
         return np.square(x - x.sum(self.axes, keepdims=True) / size).sum(self.axes, keepdims=True) / size
 
+    @split_as(None)  # Each shard has statistics of its own.
     def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
         x = node.inputs[0]
         return [ew.mul(ew.sub(x, moments(x, self.axes)[0]), ew.div(dy, count(x, self.axes) / 2))]
@@ -82,6 +85,7 @@ class BatchNorm(AlongAxes):
         x, mean, inverse_deviation, weight, bias = arrays
         return (x - mean) * inverse_deviation * weight + bias
 
+    @split_as(None)  # Each shard has statistics of its own.
     def gradient(self, node: Node, dy: Node) -> Sequence[Node | None]:
         x, mean, inverse_deviation, weight, _ = node.inputs
         centred = ew.sub(x, mean)

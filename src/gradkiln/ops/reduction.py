@@ -15,7 +15,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Position, lanes_of
 from gradkiln.loops.values import Value
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.batch_split import refuse_across_batch, splitting
+from gradkiln.ops.batch_split import refuse_across_batch, split_as, splitting
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.views import detach, expand
 from gradkiln.sizes.dims import is_always_at_most, is_one, typical
@@ -120,8 +120,10 @@ def _product_of_the_others(x: Node, axes: Sequence[int]) -> Node:
 
 def count_of_terms(x: Node, axes: Sequence[int]) -> Node | int:
     """Return `count` for use as a divisor. Shards add up their counts, since their other axes may differ in length."""
-    if len(axes) > 1 and (how := splitting.get()) and how.spans(x.shape, axes):
-        return ew.cast(how.all_reduce("sum", fill(count(x, axes), (), int64), []), x.dtype)
+    if (how := splitting.get()) and how.spans(x.shape, axes):
+        with split_as(None):
+            own = fill(count(x, axes), (), int64)
+        return ew.cast(how.all_reduce("sum", own, []), x.dtype)
     return count(x, axes)
 
 

@@ -64,7 +64,19 @@ class Storage:
     time, so a GPU uploads it for every run and downloads it straight after a write.
     """
 
-    __slots__ = ("_array", "_copies", "_newest_on", "dtype", "exposed", "gpu", "order", "role", "shape", "version")
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_copies",
+        "_newest_on",
+        "dtype",
+        "exposed",
+        "gpu",
+        "order",
+        "role",
+        "shape",
+        "version",
+    )
     # Whether the value is in another library's memory on a GPU, which that library may read or write at any time.
     is_borrowed = False
 

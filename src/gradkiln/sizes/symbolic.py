@@ -83,8 +83,9 @@ class Scope(Protocol):
 
 
 def is_called_by_user() -> bool:
-    """Return whether code outside gradkiln is using a number."""
-    return not sys._getframe(2).f_globals.get("__name__", "").startswith("gradkiln.")
+    """Return whether code outside gradkiln is using a number, perhaps through a module that `ACTS_FOR_USER`."""
+    module = sys._getframe(2).f_globals
+    return not module.get("__name__", "").startswith("gradkiln.") or "ACTS_FOR_USER" in module
 
 
 def _on_value(function: Callable[..., Any], *, swap: bool = False) -> Callable[..., Any]:
@@ -210,7 +211,9 @@ class Symbolic:
         return np.array(self.needed(is_called_by_user()), dtype)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if ufunc in _UFUNCS and method == "__call__" and not options and all(map(_is_scalar, inputs)):
+        # A split batch has a symbol even if its size never varies, and there `np.sqrt` must keep its NumPy type.
+        is_formula = ufunc in _UFUNCS and not (ufunc is np.sqrt and self.scope.has_batch(self))
+        if is_formula and method == "__call__" and not options and all(map(_is_scalar, inputs)):
             return _UFUNCS[ufunc](*(x if isinstance(x, Symbolic) else np.asarray(x).item() for x in inputs))
         by_user = is_called_by_user()
         return getattr(ufunc, method)(*(x.needed(by_user) if isinstance(x, Symbolic) else x for x in inputs), **options)

@@ -24,7 +24,7 @@ from gradkiln.graph.node import Node
 from gradkiln.graph.recurrence import step_operator
 from gradkiln.ops import random
 from gradkiln.ops.batch_split import splitting
-from gradkiln.ops.constants import constant
+from gradkiln.ops.constants import given_constant
 from gradkiln.ops.scan import at_step
 from gradkiln.runtime.device import Device
 from gradkiln.runtime.storage import Storage, require_room
@@ -115,7 +115,7 @@ class Trace:
         if self.eager:
             return self.feed(lambda: array, dtype, array.shape)
         self.host_arrays.append(array)
-        return constant(array.astype(dtype))
+        return given_constant(array.astype(dtype))
 
     def _site_key(self, per_shard: bool = True) -> Node:
         self.draws += 1

@@ -26,7 +26,7 @@ from gradkiln.frontends.torch.sizes.copies import AssumedCopies
 from gradkiln.frontends.torch.sizes.nodes import from_symbolic
 from gradkiln.frontends.torch.strided import StrideReads, strided_view
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
-from gradkiln.ops.constants import constant
+from gradkiln.ops.constants import given_constant
 from gradkiln.sizes.scope import has_symbols, pin_all
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor, apply
@@ -278,8 +278,9 @@ def _keys_from(source: torch.Generator | None) -> Iterator[None]:
 
 
 def _constant(tensor: torch.Tensor) -> TracedTensor:
-    array, layout = array_of(tensor), Layout.dense(tensor.shape, tensor.dtype, tensor.device)
-    return TracedTensor(TracedValue(apply(lambda: constant(array), widen=False), layout))
+    array = array_of(tensor)
+    ours = apply(lambda: given_constant(array), widen=False)
+    return TracedTensor(TracedValue(ours, Layout.dense(ours.shape[: tensor.ndim], tensor.dtype, tensor.device)))
 
 
 def _call_of(op: Any, args: Any, kwargs: Any) -> ExactCall:

@@ -11,7 +11,7 @@ from gradkiln.graph.node import Node
 from gradkiln.jit.layers import replaceable
 from gradkiln.nn.functional.arguments import as_operand, per_channel
 from gradkiln.ops import elementwise as ew, normalization, pooling, reduction
-from gradkiln.ops.batch_split import split_as
+from gradkiln.ops.batch_split import split_as, splitting
 from gradkiln.ops.constants import fill
 from gradkiln.ops.matmul import require_same_float
 from gradkiln.ops.promotion import common_shape
@@ -90,6 +90,9 @@ def normalize_channels(
     """Compute `batch_norm`. Like ATen's operator, this also trains on a single value in each channel."""
     axes = [0, *range(2, x.ndim)]
     _check_running_stats("batch_norm", running, training, "it is training")
+    if training and (how := splitting.get()) and x.numel() and how.spans(x.shape, axes):
+        problem = "batch_norm needs more than one value in each channel to train, but a shard of the batch has one."
+        how.require_above_one(x.numel() // x.shape[1], problem)
 
     def function(x: Node, eps: ew.Operand, m: Node | None, v: Node | None, w: Node | None, b: Node | None) -> Node:
         m, v, w, b = _along_channels("batch_norm", x, running_mean=m, running_var=v, weight=w, bias=b)

@@ -15,6 +15,9 @@ import torch
 from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES, Number, from_symbolic
 from gradkiln.sizes.symbolic import Symbolic
 
+# Sizes take what this module does with them as the user's own doing, which keeps the symbol of a split batch.
+ACTS_FOR_USER = True
+
 
 def _delegated(function: Callable[..., Any], *, swap: bool = False) -> Callable[..., Any]:
     def method(self: Any, *others: Any) -> Any:
@@ -29,7 +32,7 @@ def _delegated(function: Callable[..., Any], *, swap: bool = False) -> Callable[
 def _plain(number: Any) -> Any:
     """Return the value of a number, which pins its sizes."""
     number = number.node.number
-    return number.needed() if isinstance(number, Symbolic) else number
+    return number.needed(by_user=True) if isinstance(number, Symbolic) else number
 
 
 def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
