@@ -160,7 +160,7 @@ class Interpreter:
 
     def _elements(self, value: TensorOrArray | None) -> list[Scalar] | None:
         """Return the elements of a tensor that is computed from shapes alone, and None for any other value."""
-        if self.sizes is None or not isinstance(value, Tensor) or not is_short(value.numel()):
+        if self.sizes is None or not isinstance(value, Tensor) or not is_short(value.shape):
             return None
         return self.sizes.elements(value._as_node(active()))
 
@@ -183,7 +183,9 @@ class Interpreter:
 
     def _run_function_body(self, node: ParsedNode, operands: Operands) -> Operands:
         schema = node.schema
-        function = body_of(schema, node.proto, list(map(_type_of, operands))) if schema else None
+        # Most bodies depend only on types and ranks. For the others, run-time sizes are pinned.
+        bodies = (body_of(schema, node.proto, [_type_of(x, pin) for x in operands]) for pin in (False, True) if schema)
+        function = next(filter(None, bodies), None)
         if schema is None or function is None:
             raise UsageError(f"ONNX's {node.op_type} is not supported with these inputs and attributes.")
         protos = instantiate(function, node.proto, defaults_of(schema).values(), node.name)
@@ -216,10 +218,11 @@ def _finish_result(result: Any, constants: dict[int, Array], folded: bool) -> Te
     return apply(lambda x: cast(fused, x.dtype), result, widen=False) if fused else result
 
 
-def _type_of(value: TensorOrArray | None) -> TypeProto:
+def _type_of(value: TensorOrArray | None, pin: bool) -> TypeProto:
     if value is None:
         return TypeProto()
-    return helper.make_tensor_type_proto(code_of(value.dtype), [None if is_dynamic(n) else n for n in value.shape])
+    shape = [None if is_dynamic(size) and not pin else int(size) for size in value.shape]
+    return helper.make_tensor_type_proto(code_of(value.dtype), shape)
 
 
 def _constant_value(node: ParsedNode, constants: dict[int, Array], operand: TensorOrArray) -> Array:

@@ -4,12 +4,13 @@
 nodes element by element, so a length that is fixed stays a constant even if it shares a vector with one that is not.
 """
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
-from gradkiln._dtypes import Array, int64
+from gradkiln._dtypes import Array, Shape, int64
 from gradkiln.frontends.onnx.size_arithmetic import Deferred, Scalar, applied, is_plain
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.ops import elementwise as ew, views
@@ -31,15 +32,15 @@ _REARRANGING = (
 _REDUCTIONS = {"sum": ew.add, "prod": ew.mul, "max": ew.maximum, "min": ew.minimum}
 
 
-def integer_array(numbers: Sequence[int], shape: tuple[int, ...]) -> Tensor | Array:
+def integer_array(numbers: Sequence[int], shape: Shape) -> Tensor | Array:
     """Return the numbers as a constant, or as a traced tensor if some are run-time sizes."""
     if not is_dynamic(*numbers):
         return np.array(numbers, int64).reshape(shape)
     return apply(lambda: views.reshape(concatenate([fill(number, (1,), int64) for number in numbers], 0), shape))
 
 
-def is_short(size: int) -> bool:
-    return not is_dynamic(size) and size <= _MAX_ELEMENTS
+def is_short(shape: Shape) -> bool:
+    return not is_dynamic(*shape) and math.prod(shape) <= _MAX_ELEMENTS
 
 
 class SizeFolder:
@@ -48,7 +49,7 @@ class SizeFolder:
 
     def elements(self, root: Node) -> list[Scalar] | None:
         """Return a node's elements in row-major order, or None unless it is short and follows from sizes alone."""
-        for node in ancestors([root], lambda node: node not in self._known and is_short(node.size)):
+        for node in ancestors([root], lambda node: node not in self._known and is_short(node.shape)):
             operands = [self._known.get(x) for x in node.inputs]
             known = [x for x in operands if x is not None]
             found = _folded(node, known) if len(known) == len(operands) else None

@@ -5,6 +5,7 @@ from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.frontends.onnx.operators.operands import enum_attribute
 from gradkiln.frontends.onnx.registry import OpCall, operator
 from gradkiln.nn.functional import sampling
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.tensors.creation import arange
 from gradkiln.tensors.functions import require, where
 from gradkiln.tensors.tensor import Tensor
@@ -70,9 +71,10 @@ def roi_align(call: OpCall, x: Tensor, rois: Tensor, images: Tensor) -> Tensor:
         raise ArgumentError(f"RoiAlign cannot make {counts} bins with a sampling_ratio of {samples}.")
     if mode == "max" and not samples:
         raise call.unsupported("the mode 'max' and a sampling_ratio of 0")
-    if not len(rois):
+    if not rois.shape[0]:
         return x.new_zeros(0, x.shape[1], *counts)
-    require((images >= 0) & (images < len(x)), f"RoiAlign's batch_indices must lie in 0..{len(x) - 1}.")
+    last = "batch - 1" if is_dynamic(x.shape[0]) else x.shape[0] - 1
+    require((images >= 0) & (images < x.shape[0]), f"RoiAlign's batch_indices must lie in 0..{last}.")
     wide, (batch, channels, height, width) = x.to(arithmetic_type(x.dtype)), x.shape
     left, top, right, bottom = rois.to(wide.dtype).unbind(1)
     down, across = _bins(call, top, bottom, counts[0]), _bins(call, left, right, counts[1])

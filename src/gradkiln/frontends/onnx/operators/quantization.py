@@ -14,6 +14,7 @@ from gradkiln._errors import ShapeError
 from gradkiln.frontends.onnx.operators.convolution import conv
 from gradkiln.frontends.onnx.operators.operands import axis_within, named_type
 from gradkiln.frontends.onnx.registry import OpCall, cast_to, operator, surrogate
+from gradkiln.sizes.dims import is_one
 from gradkiln.tensors.functions import where
 from gradkiln.tensors.tensor import Tensor
 
@@ -95,7 +96,7 @@ def quantize_dynamically_without_rounding(call: OpCall, x: Tensor) -> Tensor:
 
 
 def _per_row(factor: Tensor) -> Tensor:
-    return factor.unsqueeze(1) if factor.ndim == 1 and len(factor) > 1 else _per_column(factor)
+    return factor.unsqueeze(1) if factor.ndim == 1 and not is_one(factor.shape[0]) else _per_column(factor)
 
 
 def _per_column(factor: Tensor) -> Tensor:
