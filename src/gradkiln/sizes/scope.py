@@ -170,8 +170,10 @@ class SizeScope:
         # A remainder is known once its symbol moves in steps of the divisor, as after a U-Net's skip connection.
         divisors = list(_divisors(size))
         divided = sorted({name for _, inside in divisors for name in inside})
-        for step in sorted({*(divisor for divisor, _ in divisors), math.lcm(*(divisor for divisor, _ in divisors))}):
-            yield {name: symbols[name] * step - -symbols[name].value % step for name in divided}
+        steps = sorted({*(divisor for divisor, _ in divisors), math.lcm(*(divisor for divisor, _ in divisors))})
+        # The first symbol is usually the batch. It stays free if the others suffice, as they do for `view(-1, 400)`.
+        for coarsened, step in itertools.product((divided[1:], divided), steps):
+            yield {name: symbols[name] * step - -symbols[name].value % step for name in coarsened}
 
 
 def _divisors(size: Dim) -> Iterator[tuple[int, set[str]]]:
