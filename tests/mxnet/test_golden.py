@@ -1,5 +1,6 @@
 """Models and programs, against what MXNet 1.9.1 gave for them."""
 
+import contextlib
 import runpy
 from pathlib import Path
 
@@ -7,9 +8,11 @@ import numpy as np
 import pytest
 from oracle import sample
 from paths import GOLDEN
+from symbolic import agree_at_other_sizes, trace_dynamic
 
 import gradkiln as gk
 import gradkiln.mxnet as mx
+from gradkiln.mxnet.network import Network
 
 MODELS = sorted(path.name for path in (GOLDEN / "mxnet-models").iterdir())
 
@@ -101,6 +104,47 @@ def test_a_model_as_a_module(name):
     assert {key for key, _ in model.named_buffers()} == set(case["aux"])
     for key, buffer in model.named_buffers():
         matches(buffer, case["aux"][key], key)
+
+
+# For each input, a letter for each axis that varies and a dot for each that does not.
+VARYING = {
+    "gluon_lstm_tagger": "tb",
+    "gluon_resnet_v1": "b.hw",
+    "net_fpn": "b.hw",
+    "multibox_prior": "b.hw",
+    "pool_global_1d_3d": "b.hw b.n c..de",
+    "zeros_unknown_batch": "b..",
+}
+
+
+@pytest.mark.parametrize("name", VARYING)
+def test_a_module_keeps_its_batch_and_other_sizes_symbolic(name):
+    prefix, case = read_case(name)
+    model = gk.mxnet.load(prefix, 0)
+
+    def function(*inputs):
+        return gk.cat([y.flatten() for y in model(*inputs)])
+
+    inputs = [case["in"][key] for key in model.input_names]
+    traced = trace_dynamic(function, inputs, VARYING[name])
+    assert len(traced.shapes.scope.symbols) == len(set(VARYING[name]) - set(". "))
+    agree_at_other_sizes(traced, function, inputs, count=2)
+
+
+def test_a_state_of_unknown_batch_follows_a_run_time_batch():
+    data = mx.sym.var("data")
+    model = Network(mx.sym.concat(data, mx.sym.ones((0, 2)), dim=1), {})
+    compiled = gk.compile(model, dynamic=True)
+    for batch in (3, 1, 240):
+        assert compiled(np.zeros((batch, 2)))[0].tolist() == [[0, 0, 1, 1]] * batch
+    assert compiled.compilations == 1
+
+
+def test_run_time_sizes_that_must_be_equal_are_still_compared():
+    compiled = gk.compile(Network(mx.sym.var("a") + mx.sym.var("b"), {}))
+    for a, b in ((2, 2), (3, 3), (4, 1)):
+        with pytest.raises(gk.Error, match="conflict") if a != b else contextlib.nullcontext():
+            assert compiled(np.ones(a), np.ones(b))[0].tolist() == [2] * a
 
 
 @pytest.mark.parametrize("path", sorted((GOLDEN / "mxnet-programs").glob("*.py")), ids=lambda path: path.stem)

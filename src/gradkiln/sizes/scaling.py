@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from gradkiln.sizes.dims import is_dynamic
-
-# Float32 holds every integer up to this.
-_MAX_EXACT = 2**24
+# With a numerator up to this, a scale's product with the side of any image fits in float32's 24 bits.
+_MAX_NUMERATOR = 2**8
 
 
 def scaled_in_float32(size: int, scale: float) -> int:
     """Return `int(size * scale)` with the product taken in float32, where 10 * 0.7 is exactly 7.
 
-    A run-time size stays one if the product is exact, as it is for 2, 1.5 or 0.25. Any other scale pins it.
+    For a scale of few binary digits, such as 2, 1.5 or 0.25, the product is exact. Any other pins a run-time size.
     """
     numerator, denominator = float(np.float32(scale)).as_integer_ratio()
-    if is_dynamic(size) and 0 < numerator <= 2**8 and size * numerator <= _MAX_EXACT:
+    if 0 < numerator <= _MAX_NUMERATOR:
         return size * numerator // denominator
     return int(np.float32(int(size)) * np.float32(scale))

@@ -190,15 +190,17 @@ def minilm():
 
 
 def test_minilm_agrees_with_onnx_runtime(minilm):
-    model, session = gk.onnx.load(minilm), onnxruntime.InferenceSession(minilm)
-    assert sum(parameter.numel() for parameter in model.parameters()) == 22_565_376
-    for batch, length in [(1, 7), (3, 75), (1, 1), (16, 128), (2, 512)][: 2 * THOROUGHNESS]:
+    network = gk.onnx.load(minilm)
+    assert sum(parameter.numel() for parameter in network.parameters()) == 22_565_376
+    model, session = gk.compile(network), onnxruntime.InferenceSession(minilm)
+    for batch, length in [(1, 7), (3, 75), (1, 1), (16, 128), (2, 512)][: 3 * THOROUGHNESS]:
         rng = np.random.default_rng(length)
         ids = rng.integers(1000, 30000, (batch, length))
         mask = (np.arange(length) <= rng.integers(length, size=(batch, 1))).astype(np.int64)
         inputs = {"input_ids": ids, "attention_mask": mask, "token_type_ids": ids % 2}
         agree(model(**inputs)[0], session.run(None, inputs)[0])
-    names = "+".join(kernel.name for kernel in gk.compile(model).plan(**inputs).kernels).split("+")
+    assert model.compilations == 2
+    names = "+".join(kernel.name for kernel in model.plan(**inputs).kernels).split("+")
     assert names.count("attention_forward") == 6
 
 

@@ -173,6 +173,24 @@ def test_shapes_flow_both_ways():
     assert joined.infer_shape_partial(a=(2, 0), b=(2, 0), c=(2, 16))[0][:2] == [(2, 0), (2, 0)]
 
 
+def test_an_unknown_size_is_inferred_only_where_a_layer_leaves_no_choice():
+    a, b = S.var("a"), S.var("b")
+
+    def partial(net, **shapes):
+        return net.infer_shape_partial(**shapes)[:2]
+
+    assert partial(S.dot(a, b), a=(2, 0), b=(240, 5)) == ([(2, 240), (240, 5)], [(2, 5)])
+    assert partial(S.reshape(a, shape=(6, 2)), a=(0, 4)) == ([(3, 4)], [(6, 2)])
+    assert partial(S.reshape(a, shape=(0, 4, -1, 0)), a=(2, 2, 0, 0))[1] == [(2, 4, 0, 0)]
+    assert partial(S.broadcast_add(a, b), a=(3, 2), b=(0, 2)) == ([(3, 2), (0, 2)], [(3, 2)])
+    assert partial(S.slice(a, begin=(1,), end=(5,)), a=(0, 3))[1] == [(0, 3)]
+    assert partial(S.slice(a, begin=(0,), end=(1000,)), a=(0, 3))[1] == [(0, 3)]
+    assert partial(S.slice_axis(a, axis=0, begin=1, end=500), a=(0, 3))[1] == [(499, 3)]
+    assert partial(S.tile(a, reps=(3, 1)) + b, a=(0, 2), b=(12, 2))[0][0] == (4, 2)
+    halved = S.Pooling(a, kernel=(2,), stride=(2,), pool_type="max") + b
+    assert partial(halved, a=(0, 3, 0), b=(2, 3, 4))[0][0] == (2, 3, 0)
+
+
 def test_too_little_is_known():
     net = dense() + dense(S.var("state"), name="other")
     with pytest.warns(UserWarning, match="state, other_weight"):

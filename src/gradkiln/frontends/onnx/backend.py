@@ -31,7 +31,7 @@ class PreparedModel(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """An ONNX backend. It compiles a model for each set of input shapes, and of input values that decide shapes."""
+    """An ONNX backend. It compiles a model when it is run, and again for other input values that decide shapes."""
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

@@ -27,7 +27,7 @@ class _Linear(NamedTuple):
 
     rows: int
     columns: int
-    offset: int
+    offset: Any
 
 
 def value_on_triangle(mask: Node, *, upper: bool) -> Any:

@@ -32,6 +32,9 @@ _FIRST_VALUE = 240
 _MAX_VALUE = 2**16
 # The search gives up after this many traces for each unknown size.
 _MAX_TRACES = 16
+# These may have thousands of inputs, so their unknown sizes share a symbol for each axis. That is right for every axis
+# but the one that `Concat` adds up. The unknown inputs of `_rnn_param_concat` are an RNN's two equal directions.
+_JOINING = ("Concat", "stack", "_rnn_param_concat")
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def implied_shapes(operation: ParsedOp, shapes: Shapes, outputs: Sequence[Shape]
         return shapes, [() for _ in outputs]
     inputs = _agreed([outcome.inputs for outcome in outcomes])
     if len(outcomes) == 1:
-        solved = dict(_solutions(outcomes[0], outputs))
+        solved = dict(_solutions(outcomes[0], outputs, adds_inputs=operation.definition.name == "Concat"))
         inputs = tuple(
             solved[x.symbol] * x.step + x.offset if isinstance(x, _Linear) and x.symbol in solved else known
             for x, known in zip(outcomes[0].inputs, inputs, strict=True)
@@ -104,13 +107,14 @@ def _agreed(shapes: Sequence[tuple[Any, ...]]) -> Shape:
     return tuple(sizes[0] if all(isinstance(x, int) and same(x, sizes[0]) for x in sizes) else 0 for sizes in axes)
 
 
-def _solutions(outcome: _Outcome, outputs: Sequence[Shape]) -> Iterator[tuple[str, int]]:
+def _solutions(outcome: _Outcome, outputs: Sequence[Shape], adds_inputs: bool) -> Iterator[tuple[str, int]]:
     """Yield each symbol that a known size of an output determines, with its value."""
     for found, wanted in zip(outcome.outputs, outputs, strict=True):
         for size, target in zip(found, wanted, strict=False):
             if isinstance(size, _Linear) and target and target > size.offset:
                 value, rest = divmod(target - size.offset, size.step)
-                if not rest:
+                # A sum of several unknown sizes tells none of them.
+                if not rest and not (adds_inputs and size.step > 1):
                     yield size.symbol, value
 
 
@@ -120,14 +124,14 @@ def _explored(operation: ParsedOp, shapes: Shapes) -> list[_Outcome]:
     # An unknown size that equalled a known one by chance would be taken for it.
     taken = set(map(traced_value, sizes))
     value = next(x for x in itertools.count(_FIRST_VALUE, _FIRST_VALUE) if x not in taken)
-    # The unknown inputs of `_rnn_param_concat` are an RNN's two directions, so they have the same size.
-    is_one_size = operation.definition.name == "_rnn_param_concat"
-    pending = [tuple(size or _Unknown(0 if is_one_size else place, value) for place, size in enumerate(sizes))]
-    outcomes, seen = [], {_key(pending[0])}
+    axes = [axis for shape in shapes for axis in range(len(shape or ()))]
+    numbers = axes if operation.definition.name in _JOINING else range(len(sizes))
+    pending = [tuple(size or _Unknown(number, value) for number, size in zip(numbers, sizes, strict=True))]
+    outcomes, seen, budget = [], {_key(pending[0])}, _MAX_TRACES * sum(not size for size in sizes)
     while pending:
         assumption = pending.pop()
         attempt = _Attempt(operation, shapes, assumption)
-        if attempt.has_pinned or len(seen) > _MAX_TRACES * sum(not size for size in sizes):
+        if attempt.has_pinned or len(seen) > budget:
             return []
         if attempt.outputs is not None:
             outcomes.append(attempt.outcome())
@@ -162,7 +166,7 @@ class _Attempt:
                 except Error:
                     return given, None
 
-        sizes = tuple(symbols.get(_identity(x), x) for x in assumption)
+        sizes: tuple[Any, ...] = tuple(symbols.get(_identity(x), x) for x in assumption)
         self._traced, self.outputs = until_traced(SymbolicShapes(scope, [sizes]), attempt)
         self._pairs = list(zip(assumption, self._traced.shapes[0], strict=True))
         # The symbols that stand for run-time sizes of the caller's trace, in terms of those.

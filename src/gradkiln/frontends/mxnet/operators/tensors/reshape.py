@@ -2,15 +2,29 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 from gradkiln._dtypes import Shape
 from gradkiln._errors import ArgumentError, RangeError, ShapeError
 from gradkiln.frontends.mxnet.operators.conventions import normalize_axes, normalize_axis, reshaped
 from gradkiln.frontends.mxnet.registry import Ints, operator
+from gradkiln.sizes.dims import is_dynamic
 from gradkiln.tensors.tensor import Tensor
 
 # The special values, or codes, that a shape may hold. The docstring of `reshape` explains them.
 _KEEP, _INFER, _KEEP_THE_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
+
+
+def _quotient(factors: Sequence[int], divisors: Sequence[int]) -> int:
+    """Divide one product by another. Run-time sizes that both have are cancelled first, to keep the result simple."""
+    remaining, divisor = list(factors), 1
+    for size in divisors:
+        places = [place for place, factor in enumerate(remaining) if is_dynamic(size) and factor is size]
+        if places:
+            del remaining[places[0]]
+        else:
+            divisor *= size
+    return math.prod(remaining) // max(divisor, 1)
 
 
 def decoded_shape(old: Shape, codes: Ints, reverse: bool) -> Shape:
@@ -24,11 +38,11 @@ def decoded_shape(old: Shape, codes: Ints, reverse: bool) -> Shape:
             raise mismatch(f"no axis is left for the code {code}")
         return sizes.popleft()
 
-    def completed(parts: list[int], total: int) -> list[int]:
-        known = math.prod(size for size in parts if size != _INFER)
+    def completed(parts: list[int], factors: Shape) -> list[int]:
         if parts.count(_INFER) > 1:
             raise mismatch("only one size can be inferred")
-        filled = [total // max(known, 1) if size == _INFER else size for size in parts]
+        total, inferred = math.prod(factors), _quotient(factors, [size for size in parts if size != _INFER])
+        filled = [inferred if size == _INFER else size for size in parts]
         if math.prod(filled) != total or any(size < 0 for size in filled):
             raise mismatch(f"{total} elements do not fit {tuple(parts[::direction])}")
         return filled
@@ -47,14 +61,14 @@ def decoded_shape(old: Shape, codes: Ints, reverse: bool) -> Shape:
         elif code == _SPLIT:
             if len(pending) < 2:
                 raise mismatch("two sizes must follow the code -4")
-            new += completed([pending.popleft(), pending.popleft()], next_size(code))
+            new += completed([pending.popleft(), pending.popleft()], (next_size(code),))
         elif code < _SPLIT:
             raise mismatch(f"there is no code {code}")
         else:
             new.append(code)
             if sizes:
                 sizes.popleft()
-    return tuple(completed(new, math.prod(old))[::direction])
+    return tuple(completed(new, old)[::direction])
 
 
 @operator("Reshape", "reshape")
