@@ -238,6 +238,20 @@ def test_scans_by_doubling_serve_a_wide_range_of_lengths(size):
     agree(traced.run([x])[0], function(gk.tensor(x)))
 
 
+def test_sizes_as_axes_and_as_the_window_of_a_frozen_tensor():
+    table = nn.Parameter(gk.tensor(normal(1, 2, 9)), requires_grad=False)
+
+    def function(x):
+        reach = x.shape[0]
+        return F.max_pool1d(table, 2 * reach + 1, 1, reach), table.sum(x.shape[1] % 3)
+
+    compiled = gk.compile(function, dynamic=True)
+    for shape in [(3, 4), (1, 4), (2, 5)]:
+        for pair in zip(compiled(normal(*shape)), function(normal(*shape)), strict=True):
+            agree(*pair)
+    assert compiled.compilations == 2
+
+
 def test_a_failed_check_shows_the_sizes_of_its_call():
     loss = gk.compile(F.ctc_loss, dynamic=True)
     loss(normal(9, 2, 5), np.ones((2, 3), int), np.array([9, 8]), np.array([3, 1]))

@@ -18,7 +18,7 @@ from gradkiln.ops.normalization import pth_root
 from gradkiln.ops.reduction import mean
 from gradkiln.ops.tables import Table, flat_positions
 from gradkiln.ops.views import reshape
-from gradkiln.ops.window import Window, taps_inside
+from gradkiln.ops.window import Window, numbers_of, taps_inside
 from gradkiln.sizes.dims import is_always_at_most, is_one, same_shape, typical
 
 # Windows of at least this length fill whole vectors, so a plain reduction suits them in any layout.
@@ -32,6 +32,10 @@ class Pooling(Operator):
     windows: tuple[Window, ...]
 
     is_materialized = True
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        return numbers_of(self.windows)
 
     @property
     def kernel(self) -> list[int]:
@@ -135,6 +139,10 @@ class Unpool(Operator):
     """Pooling's gradient. Each input sums over the windows that cover it or, given winners, whose maximum it is."""
 
     windows: tuple[Window, ...]
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        return numbers_of(self.windows)
 
     @property
     def _covering_windows(self) -> list[int]:

@@ -14,7 +14,7 @@ from gradkiln.graph.node import AlongAxes, AxisMap, Node, Operator, Order, Reade
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Position, ravel, unravel
 from gradkiln.loops.values import Value, all_of, index_value, select
-from gradkiln.sizes.dims import is_one, same, same_shape
+from gradkiln.sizes.dims import is_dynamic, is_one, same, same_shape
 from gradkiln.sizes.ranges import counted, length_of, whole
 from gradkiln.sizes.symbolic import traced_value
 
@@ -24,7 +24,8 @@ def wrap_axis(axis: int, rank: int) -> int:
     limit = max(rank, 1)
     if not -limit <= axis < limit:
         raise RangeError(f"dim {axis} is out of range for a tensor with {rank} dimensions.")
-    return axis % limit
+    # Axes become keys of sets and dicts, where a run-time size would never be found.
+    return (int(axis) if is_dynamic(axis) else axis) % limit
 
 
 def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:

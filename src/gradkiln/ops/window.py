@@ -50,6 +50,10 @@ class Window:
         return slice(first, first + count), slice(start, start + count * self.stride, self.stride)
 
 
+def numbers_of(windows: Sequence[Window]) -> list[int]:
+    return [number for w in windows for number in (w.kernel, w.stride, w.dilation, w.before)]
+
+
 def span_of(kernel: int, dilation: int) -> int:
     return (kernel - 1) * dilation + 1
 

@@ -14,7 +14,7 @@ from gradkiln.ops.elementwise import converted
 from gradkiln.ops.matmul import require_same_float
 from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import expand, reshape
-from gradkiln.sizes.dims import typical
+from gradkiln.sizes.dims import is_dynamic, typical
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor, TensorLike, apply, as_tensor
 
@@ -71,7 +71,7 @@ def attend(
     score_shape = (*batch, q.shape[-2], k.shape[-2])
     if mask is not None and not broadcasts_to(mask.shape, score_shape):
         raise ShapeError(f"a mask of shape {mask.shape} does not fit attention scores of shape {score_shape}.")
-    if isinstance(scale, Tensor):
+    if scale is not None and (isinstance(scale, Tensor) or is_dynamic(scale)):
         q, scale = q * scale, 1
     drops = isinstance(dropout, Tensor) or dropout > 0
     settings = AttentionOptions(max(q.shape[-1], 1) ** -0.5 if scale is None else scale, bool(causal), drops)
