@@ -48,7 +48,7 @@ def images(batch: int, height: int, width: int) -> Any:
 
 
 TEXT_SIZES = [(8, 64), (7, 100), (1, 8), (1, 77), (3, 19), (32, 8), (5, 129), (16, 61), (32, 256)]
-IMAGE_SIZES = [(8, 96, 96), (7, 128, 112), (1, 32, 32), (1, 224, 224), (3, 75, 141), (32, 32, 32), (12, 200, 200)]
+IMAGE_SIZES = [(8, 96, 96), (7, 128, 112), (1, 48, 48), (1, 224, 224), (3, 75, 141), (32, 32, 32), (12, 200, 200)]
 # Each model, its input for given sizes, and the sizes. The first two are the ones that the trainer meets first.
 MODELS: dict[str, tuple[Callable[[], Any], Callable[..., Any], list[Any]]] = {
     "transformer": (Transformer, lambda *shape: _rng.integers(1, VOCABULARY, shape), TEXT_SIZES),

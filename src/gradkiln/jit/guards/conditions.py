@@ -17,6 +17,7 @@ import numpy as np
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.context import compiling
 from gradkiln.tensors.version_counter import GlobalVersion
+from gradkiln.sizes.symbolic import Symbolic
 
 # A lookup returns this for a variable, attribute or item that does not exist.
 MISSING: Any = type("Missing", (), {})()
@@ -39,14 +40,14 @@ Getter = Callable[[Any, Any], Any]
 def is_scalar(kind: type) -> bool:
     """Return whether the class's objects hold no state. A user's subclass may hold some, and np.void is a view."""
     is_original = kind.__module__ in ("builtins", "numpy", "numpy.dtypes", "ml_dtypes")
-    return issubclass(kind, SCALARS) and is_original and not issubclass(kind, np.void)
+    return (issubclass(kind, SCALARS) and is_original and not issubclass(kind, np.void)) or issubclass(kind, Symbolic)
 
 
 def same(a: Any, b: Any) -> bool:
     """Return whether a trace treats `a` and `b` alike: 1 differs from 1.0 and 0.0 from -0.0, but NaN equals NaN."""
     if a is b:
         return True
-    if (kind := type(a)) is not type(b):
+    if (kind := type(a)) is not type(b) or issubclass(kind, Symbolic):
         return False
     if issubclass(kind, tuple):
         return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))
