@@ -53,7 +53,7 @@ def splits_then_groups_inside(rank: int) -> Order:
 
 
 def sum_splits(partials: Node) -> Node:
-    return reshape(sum_along(partials, [0]) if partials.shape[0] > 1 else partials, partials.shape[1:])
+    return reshape(sum_along(partials, [0]) if partials.shape[0] != 1 else partials, partials.shape[1:])
 
 
 def ragged_count(node: Node) -> tuple[Node, ...]:

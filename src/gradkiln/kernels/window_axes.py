@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from gradkiln.loops.index import ceil_div
 from gradkiln.ops.window import Window
-from gradkiln.sizes.dims import typical
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,6 @@ class Axis:
         reads = [[(tap, phase - w.shift(tap)) for tap in range(w.kernel)] for phase in range(w.stride)]
         phases = tuple(tuple((tap, at // w.stride) for tap, at in taps if at % w.stride == 0) for taps in reads)
         return Axis(w.size, w.outputs, w.kernel, 1, phases)
-
-    def at_typical_size(self) -> Axis:
-        return replace(self, size=typical(self.size), source=typical(self.source))
 
     @property
     def points(self) -> int:

@@ -127,10 +127,24 @@ class Builder:
 
     def parallel(self, *counts: int) -> Position:
         """Split the kernel into a grid of tasks, and return this task's position in the grid."""
-        assert self.kernel.task is None
         self.kernel.tasks = math.prod(counts)
-        self.kernel.task = Atom("variable", 0, self.kernel.tasks - 1)
-        return unravel(Index.of(self.kernel.task), counts)
+        if self.kernel.task is None:
+            self.kernel.task = Atom("variable", 0, self.kernel.tasks - 1)
+            return unravel(Index.of(self.kernel.task), counts)
+        # This is one of several `alternatives`.
+        return unravel(index_value(Index.of(self.kernel.task)).as_index(0, self.kernel.tasks - 1), counts)
+
+    def alternatives(self, are_used: Sequence[int]) -> Iterator[int]:
+        """Emit several kernels as one, each with its own tasks and scratch. In a run, one of `are_used` is 1."""
+        kernel, tasks, scratch_bytes = self.kernel, 0, 0
+        assert kernel.task is None and kernel.scratch_bytes == 0
+        kernel.task = Atom("variable", 0, 2**31 - 1)
+        for number, is_used in enumerate(are_used):
+            kernel.scratch_bytes = 0
+            with self.when(index_value(Index(is_used)).equals(1)):
+                yield number
+            tasks, scratch_bytes = tasks + is_used * kernel.tasks, scratch_bytes + is_used * kernel.scratch_bytes
+        kernel.tasks, kernel.scratch_bytes = tasks, scratch_bytes
 
     def threads(self, count: int) -> Index:
         """Give each task `count` threads, and return this thread's index."""

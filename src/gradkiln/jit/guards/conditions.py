@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from gradkiln.sizes.symbolic import Symbolic
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.context import compiling
 from gradkiln.tensors.version_counter import GlobalVersion
-from gradkiln.sizes.symbolic import Symbolic
 
 # A lookup returns this for a variable, attribute or item that does not exist.
 MISSING: Any = type("Missing", (), {})()

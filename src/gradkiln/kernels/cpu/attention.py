@@ -11,7 +11,7 @@ Another holds keys and sums dK = dS.T Q and dV = P.T dO. So each result has one 
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gradkiln.graph.node import Node
@@ -69,8 +69,8 @@ class _Scratch:
     rows: int
     width: int
 
-    def load(self, row: Index, column: Index) -> Value:
-        return self.k.load(self.buffer, row * self.width + column)
+    def load(self, row: Index, column: Index, left: Index = ZERO) -> Value:
+        return self.k.load(self.buffer, row * self.width + left + column)
 
     def __getitem__(self, at: tuple[Index, Index]) -> Value:
         return self.load(*at)
@@ -88,6 +88,10 @@ class _AttentionTask:
         self.held, self.streamed = (keys, queries) if self.holds_keys else (queries, keys)
         self.batch, self.head, self.block = k.parallel(batch, heads, ceil_div(self.held, self.tile.nr))
         self.first = self.block * self.tile.nr
+        # With a run-time length NR cannot be chosen to fit, so the last block leaves out its unused vectors.
+        lanes, self.vectors = self.tile.lanes, Index(self.tile.vectors)
+        if is_dynamic(self.held):
+            self.vectors = ((self.held + (lanes - 1) - self.first) // lanes).at_most(self.tile.vectors)
         rows = _STREAMED_ROWS if is_dynamic(self.streamed) else even_length(self.streamed, _STREAMED_ROWS)
         self.rows = ceil_div(rows, self.tile.mr) * self.tile.mr
 
@@ -173,7 +177,19 @@ class _AttentionTask:
             yield start, (end - start).at_most(self.rows)
 
     def _columns(self) -> Iterator[Index]:
-        return self.k.vectors(self.tile.nr, self.tile.lanes)
+        return self.k.vectors(self.vectors * self.tile.lanes, self.tile.lanes)
+
+    def _tiles(self) -> Iterator[tuple[RegisterTile, Index]]:
+        """Yield the register tiles that cover the columns in use, each with its first column."""
+        k, half = self.k, self.tile.vectors // 2
+        if not (self.vectors.terms and half):
+            yield self.tile, ZERO
+            return
+        with k.when(index_value(self.vectors) > half):
+            yield self.tile, ZERO
+        with k.when(index_value(self.vectors) <= half):
+            for vector in k.serial(0, self.vectors):
+                yield replace(self.tile, vectors=1), vector * self.tile.lanes
 
     def _matrix(self, rows: int, width: int = 0) -> _Scratch:
         width = width or self.tile.nr
@@ -187,13 +203,13 @@ class _AttentionTask:
 
     def _transposed(self, x: Node, scale: float) -> _Scratch:
         """Pack the held positions of `x` as (features, positions). Past the sequence's end, the last one repeats."""
-        matrix = self._matrix(x.shape[3])
+        matrix, used = self._matrix(x.shape[3]), self.vectors * self.tile.lanes
 
         def read(row: Index, features: Index) -> Value:
             position = (self.first + row).at_most(self.held - 1)
             return self.body.value(x, (self.batch, self.head, position, features)) * scale
 
-        for column, feature, value in read_transposed(self.k, matrix.width, matrix.rows, self.tile.lanes, read):
+        for column, feature, value in read_transposed(self.k, used, matrix.rows, self.tile.lanes, read):
             matrix[feature, column] = value
         return matrix
 
@@ -206,23 +222,25 @@ class _AttentionTask:
 
     def _multiply(self, result: _Scratch, packed: _Scratch, transposed: _Scratch, count: Index) -> None:
         """Compute `result = packed @ transposed`."""
-        k, tile = self.k, self.tile
-        for group in k.serial(0, (count + (tile.mr - 1)) // tile.mr):
-            rows = [group * tile.mr + row for row in range(tile.mr)]
-            sums = Microkernel(k, tile, result.buffer, [row * result.width for row in rows])
-            for feature in tile.steps(k, Index(packed.width), packed.width):
-                offsets = [row * packed.width + feature for row in rows]
-                sums.add_outer_product(packed.buffer, offsets, partial(transposed.load, feature))
-            sums.store()
+        k = self.k
+        for tile, left in self._tiles():
+            for group in k.serial(0, (count + (tile.mr - 1)) // tile.mr):
+                rows = [group * tile.mr + row for row in range(tile.mr)]
+                sums = Microkernel(k, tile, result.buffer, [row * result.width + left for row in rows])
+                for feature in tile.steps(k, Index(packed.width), packed.width):
+                    offsets = [row * packed.width + feature for row in rows]
+                    sums.add_outer_product(packed.buffer, offsets, partial(transposed.load, feature, left=left))
+                sums.store()
 
     def _accumulate(self, result: _Scratch, packed: _Scratch, weights: _Scratch, count: Index) -> None:
         """Compute `result += packed.T @ weights`."""
-        for features in self.tile.row_groups(self.k, result.rows):
-            sums = Microkernel(self.k, self.tile, result.buffer, [feature * result.width for feature in features])
-            for row in self.k.serial(0, count):
-                offsets = [row * packed.width + feature for feature in features]
-                sums.add_outer_product(packed.buffer, offsets, partial(weights.load, row))
-            sums.accumulate()
+        for tile, left in self._tiles():
+            for features in tile.row_groups(self.k, result.rows):
+                sums = Microkernel(self.k, tile, result.buffer, [feature * result.width + left for feature in features])
+                for row in self.k.serial(0, count):
+                    offsets = [row * packed.width + feature for feature in features]
+                    sums.add_outer_product(packed.buffer, offsets, partial(weights.load, row, left=left))
+                sums.accumulate()
 
     def _pair(self, streamed: Index, column: Index) -> tuple[Index, Index, Index, Index]:
         held = self.first + column

@@ -1,7 +1,7 @@
-"""The CPU's cost model, which chooses a GEMM's cache blocks. A choice changes speed and rounding, never correctness."""
+"""The CPU's cost model, which rates a GEMM's cache blocks. A choice changes speed and rounding, never correctness."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import TypeAlias, TypeVar
@@ -28,7 +28,6 @@ PACK_LAUNCH_CYCLES = 4000  # A separate packing kernel costs this much, since al
 _OVERFETCHED_LINES = 2  # The hardware prefetches this many useless cache lines after each run that a task reads.
 # Results must not depend on the thread count, so estimates average over core counts, weighting small ones most.
 _WEIGHT_BY_CORES = {cores: cores**-1.5 for cores in (2, 4, 8, 16, 32, 64)}
-_MIN_TASKS = 4  # An M that is smaller than its typical size is still cut so as to leave this many tasks.
 _K_LANES_MARGIN = 1.2  # Vectorising along K pads and reshuffles the operands, so it must win by this factor.
 MAX_CHAIN = 320  # Rounding error grows with the length of a chain of additions. Shorter chains reload C more often.
 _MAX_SUMMED_POINTS = 256  # An M block of a weight gradient is one chain of additions too.
@@ -73,10 +72,6 @@ class CpuGemmProblem:
         counts = [n for n in _K_LANES if n <= lanes and n * self.N <= MAX_VECTORS * lanes and self.taps > 1]
         others = [replace(self, K=ceil_div(self.K, n), N=self.N * n, k_lanes=n) for n in counts]
         return min([self, *others], key=cycles)
-
-    def at_typical_sizes(self) -> "CpuGemmProblem":
-        axes = tuple(axis.at_typical_size() for axis in self.axes)
-        return replace(self, groups=typical(self.groups), axes=axes, K=typical(self.K), N=typical(self.N))
 
     @cached_property
     def taps(self) -> int:
@@ -158,51 +153,32 @@ def cheapest(candidates: Iterable[tuple[float, T]]) -> tuple[float, T]:
     return min(candidates, key=lambda candidate: candidate[0])
 
 
-def at_any_size(estimate: Callable[..., Estimate]) -> Callable[..., Estimate]:
-    """Let a cost model take run-time sizes. It chooses for the typical ones, and the M blocks follow the real ones."""
-    cached = lru_cache(maxsize=1024)(estimate)
-
-    def adapted(p: CpuGemmProblem, *options: bool) -> Estimate:
-        cycles, plan = cached(usual := p.at_typical_sizes(), *options)
-        if usual.axes == p.axes:
-            return cycles, plan
-        other_tasks = usual.groups * ceil_div(usual.N, plan.nc)
-        m_blocks = plan.m_blocks.at_run_time(p.axes, plan.max_points, ceil_div(_MIN_TASKS, other_tasks))
-        return cycles, replace(plan, m_blocks=m_blocks)
-
-    return adapted
-
-
-@at_any_size
-def estimate_gemm(p: CpuGemmProblem, frozen_weights: bool) -> Estimate:
-    """Choose a GEMM's blocking. A shared pack reads and writes B once, which costs nothing if B is frozen."""
+def gemm_blockings(p: CpuGemmProblem, frozen_weights: bool) -> Iterator[Estimate]:
+    """Yield a GEMM's blockings. A shared pack reads and writes B once, which costs nothing if B is frozen."""
     tile, phases = p.tile, math.prod(len(axis.phases) for axis in p.axes)
     # KC decides the order of additions. It ignores the M blocks, so a sample's result is the same in any batch.
     fits = min(p.capacity(_PANEL_SHARE) // (p.taps * tile.nr), max(MAX_CHAIN // p.taps, tile.lanes))
     kc = even_length(p.K, fits, tile.lanes if fits >= tile.lanes else 1)
 
-    def candidates() -> Iterator[Estimate]:
-        for panels in p.panel_counts():
-            nc = panels * tile.nr
-            m_blockings = list(p.m_blockings(p.capacity(_C_SHARE) // (nc * phases)))
-            fitting = [s for s in m_blockings if s.packed_positions * kc * p.k_lanes <= p.capacity(INPUT_SHARE)]
-            for m_blocks in fitting or m_blockings[:1]:
-                weight_lines = p.lines(p.taps * p.K * nc)
-                cycles = (
-                    tile.cycles(m_blocks.grid.volume) * panels * p.taps * p.K
-                    + p.lines(m_blocks.packed_positions * p.K * p.k_lanes) * PACK_CYCLES
-                    + p.lines(m_blocks.results.volume * nc) * ceil_div(p.K, kc) * _RELOAD_CYCLES
-                )
-                n_tasks = p.groups * ceil_div(p.N, nc)
-                tasks = n_tasks * m_blocks.grid.count
-                packing = 0 if frozen_weights else n_tasks * weight_lines * 2 * PACK_CYCLES + PACK_LAUNCH_CYCLES
-                room = m_blocks.grid.volume * p.capacity(INPUT_SHARE) // (m_blocks.packed_positions * kc * p.k_lanes)
-                most = min(room, p.capacity(_C_SHARE) // (nc * phases))
-                blocking = partial(Blocking, m_blocks, tile, kc, panels, k_lanes=p.k_lanes, max_points=most)
-                yield elapsed(tasks, cycles + weight_lines * FETCH_CYCLES) + packing, blocking(shared_pack=True)
-                yield elapsed(tasks, cycles + weight_lines * PACK_CYCLES), blocking()
-
-    return cheapest(candidates())
+    for panels in p.panel_counts():
+        nc = panels * tile.nr
+        m_blockings = list(p.m_blockings(p.capacity(_C_SHARE) // (nc * phases)))
+        fitting = [s for s in m_blockings if s.packed_positions * kc * p.k_lanes <= p.capacity(INPUT_SHARE)]
+        for m_blocks in fitting or m_blockings[:1]:
+            weight_lines = p.lines(p.taps * p.K * nc)
+            cycles = (
+                tile.cycles(m_blocks.grid.volume) * panels * p.taps * p.K
+                + p.lines(m_blocks.packed_positions * p.K * p.k_lanes) * PACK_CYCLES
+                + p.lines(m_blocks.results.volume * nc) * ceil_div(p.K, kc) * _RELOAD_CYCLES
+            )
+            n_tasks = p.groups * ceil_div(p.N, nc)
+            tasks = n_tasks * m_blocks.grid.count
+            packing = 0 if frozen_weights else n_tasks * weight_lines * 2 * PACK_CYCLES + PACK_LAUNCH_CYCLES
+            room = m_blocks.grid.volume * p.capacity(INPUT_SHARE) // (m_blocks.packed_positions * kc * p.k_lanes)
+            most = min(room, p.capacity(_C_SHARE) // (nc * phases))
+            blocking = partial(Blocking, m_blocks, tile, kc, panels, k_lanes=p.k_lanes, max_points=most)
+            yield elapsed(tasks, cycles + weight_lines * FETCH_CYCLES) + packing, blocking(shared_pack=True)
+            yield elapsed(tasks, cycles + weight_lines * PACK_CYCLES), blocking()
 
 
 @lru_cache(maxsize=1024)
@@ -211,57 +187,49 @@ def split_counts(blocks: int) -> list[int]:
     return sorted({ceil_div(blocks, ceil_div(blocks, cores)) for cores in (1, *_WEIGHT_BY_CORES)})
 
 
-@at_any_size
-def estimate_weight_gradient(p: CpuGemmProblem) -> Estimate:
-    """Choose a weight gradient's blocking. Both packed operands must fit in `INPUT_SHARE` of the cache."""
+def weight_gradient_blockings(p: CpuGemmProblem) -> Iterator[Estimate]:
+    """Yield a weight gradient's blockings. Both packed operands must fit in `INPUT_SHARE` of the cache."""
     tile = p.tile
 
-    def candidates() -> Iterator[Estimate]:
-        for panels in p.panel_counts():
-            nc = panels * tile.nr
-            fits = max(p.capacity(_GRADIENT_SHARE) // (p.taps * nc), 1)
-            limits = {min(limit, fits) for limit in _GRADIENT_KC}
-            for kc in sorted({even_length(p.K, n, tile.lanes if n >= tile.lanes else 1) for n in limits}):
-                sums = p.lines(p.taps * kc * nc)
-                blocks = p.groups * ceil_div(p.K, kc) * ceil_div(p.N, nc)
-                channels, capacity = kc * p.k_lanes, p.capacity(INPUT_SHARE)
-                sized = p.m_blockings(_MAX_SUMMED_POINTS)
-                fitting = [s for s in sized if s.packed_positions * channels + s.grid.volume * nc <= capacity]
-                for m_blocks in fitting[-_GRADIENT_M_BLOCKS:] or p.m_blockings(1):
-                    points, count = m_blocks.grid.volume, m_blocks.grid.count
-                    per_block = (
-                        tile.cycles(p.taps * kc) * panels * points
-                        + p.lines(m_blocks.packed_positions * channels + points * nc) * PACK_CYCLES
-                        + sums * 2 * _RELOAD_CYCLES
-                    )
-                    room = points * capacity // (m_blocks.packed_positions * channels + points * nc)
-                    for splits in split_counts(count):
-                        cycles = per_block * ceil_div(count, splits) + (splits > 1) * sums * PARTIAL_CYCLES
-                        most = min(room, _MAX_SUMMED_POINTS)
-                        blocking = Blocking(m_blocks, tile, kc, panels, splits, k_lanes=p.k_lanes, max_points=most)
-                        yield elapsed(blocks * splits, cycles), blocking
-
-    return cheapest(candidates())
-
-
-@at_any_size
-def estimate_depthwise(p: CpuGemmProblem, of_weights: bool) -> Estimate:
-    """Choose a depthwise convolution's blocking. In its problem, K is the number of channels and N is 1."""
-    lanes, capacity = p.processor.lanes(p.dtype), p.capacity(INPUT_SHARE)
-
-    def candidates() -> Iterator[Estimate]:
-        for kc in sorted({even_length(p.K, limit, lanes) for limit in _DEPTHWISE_KC}):
-            line_cost = PACK_CYCLES * (1 if kc == p.K else 1 + _OVERFETCHED_LINES / p.lines(kc))
-            m_blockings = list(p.m_blockings(capacity // 2 // kc))  # The input and the result take half each.
-            fitting = [s for s in m_blockings if (s.packed_positions + s.results.volume) * kc <= capacity]
-            for m_blocks in fitting or m_blockings[:1]:
-                per_block = p.lines((m_blocks.packed_positions + m_blocks.results.volume + p.taps) * kc) * line_cost
-                per_block += m_blocks.grid.volume * ceil_div(kc, lanes) * p.taps / FMAS_PER_CYCLE
-                count, blocks = m_blocks.grid.count, ceil_div(p.K, kc)
-                most = m_blocks.grid.volume * capacity // ((m_blocks.packed_positions + m_blocks.results.volume) * kc)
-                for splits in split_counts(count) if of_weights else [count]:
-                    cycles = per_block * ceil_div(count, splits) + of_weights * p.lines(p.taps * kc) * PARTIAL_CYCLES
-                    blocking = Blocking(m_blocks, RegisterTile(1, 1, lanes), kc, 1, splits, max_points=most)
+    for panels in p.panel_counts():
+        nc = panels * tile.nr
+        fits = max(p.capacity(_GRADIENT_SHARE) // (p.taps * nc), 1)
+        limits = {min(limit, fits) for limit in _GRADIENT_KC}
+        for kc in sorted({even_length(p.K, n, tile.lanes if n >= tile.lanes else 1) for n in limits}):
+            sums = p.lines(p.taps * kc * nc)
+            blocks = p.groups * ceil_div(p.K, kc) * ceil_div(p.N, nc)
+            channels, capacity = kc * p.k_lanes, p.capacity(INPUT_SHARE)
+            sized = p.m_blockings(_MAX_SUMMED_POINTS)
+            fitting = [s for s in sized if s.packed_positions * channels + s.grid.volume * nc <= capacity]
+            for m_blocks in fitting[-_GRADIENT_M_BLOCKS:] or p.m_blockings(1):
+                points, count = m_blocks.grid.volume, m_blocks.grid.count
+                per_block = (
+                    tile.cycles(p.taps * kc) * panels * points
+                    + p.lines(m_blocks.packed_positions * channels + points * nc) * PACK_CYCLES
+                    + sums * 2 * _RELOAD_CYCLES
+                )
+                room = points * capacity // (m_blocks.packed_positions * channels + points * nc)
+                for splits in split_counts(count):
+                    cycles = per_block * ceil_div(count, splits) + (splits > 1) * sums * PARTIAL_CYCLES
+                    most = min(room, _MAX_SUMMED_POINTS)
+                    blocking = Blocking(m_blocks, tile, kc, panels, splits, k_lanes=p.k_lanes, max_points=most)
                     yield elapsed(blocks * splits, cycles), blocking
 
-    return cheapest(candidates())
+
+def depthwise_blockings(p: CpuGemmProblem, of_weights: bool) -> Iterator[Estimate]:
+    """Yield a depthwise convolution's blockings. In its problem, K is the number of channels and N is 1."""
+    lanes, capacity = p.processor.lanes(p.dtype), p.capacity(INPUT_SHARE)
+
+    for kc in sorted({even_length(p.K, limit, lanes) for limit in _DEPTHWISE_KC}):
+        line_cost = PACK_CYCLES * (1 if kc == p.K else 1 + _OVERFETCHED_LINES / p.lines(kc))
+        m_blockings = list(p.m_blockings(capacity // 2 // kc))  # The input and the result take half each.
+        fitting = [s for s in m_blockings if (s.packed_positions + s.results.volume) * kc <= capacity]
+        for m_blocks in fitting or m_blockings[:1]:
+            per_block = p.lines((m_blocks.packed_positions + m_blocks.results.volume + p.taps) * kc) * line_cost
+            per_block += m_blocks.grid.volume * ceil_div(kc, lanes) * p.taps / FMAS_PER_CYCLE
+            count, blocks = m_blocks.grid.count, ceil_div(p.K, kc)
+            most = m_blocks.grid.volume * capacity // ((m_blocks.packed_positions + m_blocks.results.volume) * kc)
+            for splits in split_counts(count) if of_weights else [count]:
+                cycles = per_block * ceil_div(count, splits) + of_weights * p.lines(p.taps * kc) * PARTIAL_CYCLES
+                blocking = Blocking(m_blocks, RegisterTile(1, 1, lanes), kc, 1, splits, max_points=most)
+                yield elapsed(blocks * splits, cycles), blocking

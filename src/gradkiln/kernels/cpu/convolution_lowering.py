@@ -3,17 +3,25 @@
 import math
 from collections.abc import Container
 from dataclasses import replace
+from functools import partial
 
 from gradkiln._dtypes import Shape
 from gradkiln.graph.node import Node
 from gradkiln.kernels import implicit_gemm
 from gradkiln.kernels.composed import by_group, from_groups, sum_along, weight_from_groups, weights_by_group
-from gradkiln.kernels.cpu import winograd_blocking
-from gradkiln.kernels.cpu.blocking import CpuGemmProblem, estimate_depthwise, estimate_gemm, estimate_weight_gradient
+from gradkiln.kernels.cpu import matmul_lowering, winograd_blocking
+from gradkiln.kernels.cpu.blocking import (
+    Blocking,
+    CpuGemmProblem,
+    depthwise_blockings,
+    gemm_blockings,
+    weight_gradient_blockings,
+)
 from gradkiln.kernels.cpu.depthwise import Depthwise, DepthwiseWeightGradient
 from gradkiln.kernels.cpu.processor import Processor
+from gradkiln.kernels.cpu.variants import Option, estimate, fastest, options
 from gradkiln.kernels.cpu.winograd import WinogradGemm, WinogradWeightGradient, transformed_weights
-from gradkiln.kernels.cpu.winograd_transforms import WinogradScheme
+from gradkiln.kernels.cpu.winograd_transforms import SCHEMES, WinogradScheme
 from gradkiln.kernels.fusion import MIN_TRANSPOSED
 from gradkiln.kernels.implicit_gemm import axes_of, convolution_of, label_and_flops, sum_splits
 from gradkiln.kernels.window_axes import Axis
@@ -21,9 +29,11 @@ from gradkiln.loops.index import ceil_div
 from gradkiln.ops.convolution import ConvolutionDataGradient, ConvolutionWeightGradient
 from gradkiln.ops.views import expand, flip, keep, permute, reshape
 from gradkiln.ops.window import channels_last
+from gradkiln.sizes.dims import is_dynamic
 
 # The depthwise loop copies its input for each input-output channel pair of a group, so it suits only a few pairs.
 _MAX_PAIRS = 4
+_WINOGRAD_MARGIN = 1.15  # Winograd has a larger rounding error, so its estimate must win by this factor.
 
 
 def _problem(processor: Processor, node: Node) -> CpuGemmProblem:
@@ -40,8 +50,9 @@ def _with_channels_last(image: Node) -> Node:
 
 def direct_cycles(processor: Processor, node: Node) -> float:
     problem = _problem(processor, node).with_k_lanes()
-    is_weight_gradient = isinstance(node.op, ConvolutionWeightGradient)
-    return (estimate_weight_gradient(problem) if is_weight_gradient else estimate_gemm(problem, False))[0]
+    if isinstance(node.op, ConvolutionWeightGradient):
+        return estimate(weight_gradient_blockings, problem)[0]
+    return estimate(gemm_blockings, problem, False)[0]
 
 
 def direct(processor: Processor, lowerings: implicit_gemm.GemmLowerings, node: Node, frozen: Container[Node]) -> Node:
@@ -76,7 +87,7 @@ def depthwise(processor: Processor, node: Node, frozen: Container[Node]) -> Node
     is_weight_gradient, backward = isinstance(op, ConvolutionWeightGradient), isinstance(op, ConvolutionDataGradient)
     source = by_pair(image, outputs if backward else inputs)
     problem = CpuGemmProblem(1, axes_of(op), channels, 1, node.dtype, processor)
-    blocking = estimate_depthwise(problem, is_weight_gradient)[1]
+    blocking = estimate(depthwise_blockings, problem, is_weight_gradient)[1]
     if is_weight_gradient:
         gradient_op = DepthwiseWeightGradient(blocking=blocking, **label_and_flops(node))
         shape = (blocking.splits, 1, *op.kernel, channels)
@@ -107,32 +118,55 @@ def _tiled_problem(scheme: WinogradScheme, processor: Processor, node: Node) -> 
     return replace(problem, axes=(problem.axes[0], *map(tiled, problem.axes[1:])))
 
 
-def winograd_cycles(scheme: WinogradScheme, processor: Processor, node: Node) -> float:
-    problem = _tiled_problem(scheme, processor, node)
-    if isinstance(node.op, ConvolutionWeightGradient):
-        return winograd_blocking.estimate_weight_gradient(problem)[0]
-    return winograd_blocking.estimate_gemm(problem, False)[0]
-
-
-def winograd(scheme: WinogradScheme, processor: Processor, node: Node, frozen: Container[Node]) -> Node:
+def _winograd_options(
+    scheme: WinogradScheme, processor: Processor, node: Node, frozen: Container[Node], cost: float = 1
+) -> list[Option]:
     op, (image, other), problem = convolution_of(node), node.inputs, _tiled_problem(scheme, processor, node)
+    settings = {"scheme": scheme, **label_and_flops(node)}
 
     def rows(image: Node) -> Node:
         # The transforms' vectors run along the channels, and each block of the other operand reads the image again.
         return by_group(_with_channels_last(image), op.groups)
 
-    if isinstance(op, ConvolutionWeightGradient):
-        blocking = winograd_blocking.estimate_weight_gradient(problem)[1]
-        shape = (blocking.splits, op.groups, 3, 3, problem.K, problem.N)
-        layout = implicit_gemm.splits_then_groups_inside(6)
-        sums = WinogradWeightGradient(scheme=scheme, blocking=blocking, layout=layout, **label_and_flops(node))
-        return weight_from_groups(sum_splits(Node(sums, [rows(image), rows(other)], shape, node.dtype)), node.shape)
+    def of_weights(blocking: Blocking, is_used: int) -> Node:
+        shape = (blocking.splits, op.groups, 1, 3, 3, problem.K, problem.N)
+        sums = WinogradWeightGradient(blocking=blocking, layout=implicit_gemm.splits_then_groups_inside(7), **settings)
+        return Node(sums, [rows(image), rows(other)], shape, node.dtype)
 
-    backward, layout = isinstance(op, ConvolutionDataGradient), implicit_gemm.groups_inside(5)
-    blocking = winograd_blocking.estimate_gemm(problem, other in frozen)[1]
-    weights = weights_by_group(flip(other, (2, 3)) if backward else other, op.groups, backward=backward)
-    if blocking.shared_pack:
-        weights = transformed_weights(weights, scheme, blocking.tile)
-    kernel_op = WinogradGemm(scheme=scheme, blocking=blocking, layout=layout, **label_and_flops(node))
-    by_rows = (op.groups, node.shape[0], *node.shape[2:], problem.N)
-    return from_groups(Node(kernel_op, [rows(image), weights], by_rows, node.dtype), node.shape)
+    def of_images(blocking: Blocking, is_used: int) -> Node:
+        backward = isinstance(op, ConvolutionDataGradient)
+        weights = weights_by_group(flip(other, (2, 3)) if backward else other, op.groups, backward=backward)
+        if blocking.shared_pack:
+            weights = transformed_weights(weights, scheme, blocking.tile, 1 if other in frozen else is_used)
+        kernel_op = WinogradGemm(blocking=blocking, layout=implicit_gemm.groups_inside(5), **settings)
+        by_rows = (op.groups, node.shape[0], *node.shape[2:], problem.N)
+        return Node(kernel_op, [rows(image), weights], by_rows, node.dtype)
+
+    if isinstance(op, ConvolutionWeightGradient):
+        return options(of_weights, winograd_blocking.weight_gradient_blockings, problem, cost=cost)
+    return options(of_images, winograd_blocking.gemm_blockings, problem, other in frozen, cost=cost)
+
+
+def winograd_cycles(scheme: WinogradScheme, processor: Processor, node: Node) -> float:
+    problem = _tiled_problem(scheme, processor, node)
+    if isinstance(node.op, ConvolutionWeightGradient):
+        return estimate(winograd_blocking.weight_gradient_blockings, problem)[0] * _WINOGRAD_MARGIN
+    return estimate(winograd_blocking.gemm_blockings, problem, False)[0] * _WINOGRAD_MARGIN
+
+
+def winograd(scheme: WinogradScheme, processor: Processor, node: Node, frozen: Container[Node]) -> Node:
+    result = fastest(_winograd_options(scheme, processor, node, frozen))
+    if isinstance(node.op, ConvolutionWeightGradient):
+        return weight_from_groups(sum_splits(result), node.shape)
+    return from_groups(result, node.shape)
+
+
+def suits_choice_by_size(processor: Processor, node: Node) -> bool:
+    """Return whether the node has run-time sizes, and its direct and Winograd kernels give results of one shape."""
+    return is_dynamic(node.op.flops(node)) and _problem(processor, node).with_k_lanes().k_lanes == 1
+
+
+def direct_or_winograd(processor: Processor, node: Node, frozen: Container[Node]) -> Node:
+    others = [x for scheme in SCHEMES for x in _winograd_options(scheme, processor, node, frozen, _WINOGRAD_MARGIN)]
+    lowerings = (partial(x, processor, others=others) for x in (matmul_lowering.gemm, matmul_lowering.weight_gradient))
+    return direct(processor, implicit_gemm.GemmLowerings(*lowerings), node, frozen)

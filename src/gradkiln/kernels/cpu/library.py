@@ -31,7 +31,6 @@ from gradkiln.sizes.dims import typical
 _BY_SHAPE = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE
 _BY_BATCH = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
 _BY_BOTH = _BY_SHAPE | _BY_BATCH
-_WINOGRAD_MARGIN = 1.15  # Winograd has a larger rounding error, so its estimate must win by this factor.
 
 
 class CpuKernelLibrary:
@@ -56,6 +55,7 @@ class CpuKernelLibrary:
             s: algorithm(f"winograd{s.outputs}", partial(conv.winograd, s), conv.suits_winograd, _BY_BOTH)
             for s in SCHEMES
         }
+        self._by_size = algorithm("direct or winograd", conv.direct_or_winograd)
         self._fixed_sets: dict[Any, list[KernelAlgorithm]] = {
             Gates: [algorithm("tiled", matmul_lowering.tiled_gates)],
             DeformableDataGradient: [
@@ -81,7 +81,9 @@ class CpuKernelLibrary:
     def _dense_convolutions(self, node: Node) -> list[KernelAlgorithm]:
         if not conv.suits_winograd(node) or conv.suits_depthwise(node):
             return [self._direct, *self._winograds.values()]
-        cycles = {self._direct: conv.direct_cycles(self._processor, node) / _WINOGRAD_MARGIN}
+        if conv.suits_choice_by_size(self._processor, node):
+            return [self._by_size]
+        cycles = {self._direct: conv.direct_cycles(self._processor, node)}
         for scheme, algorithm in self._winograds.items():
             cycles[algorithm] = conv.winograd_cycles(scheme, self._processor, node)
         return sorted(cycles, key=cycles.__getitem__)

@@ -1,15 +1,16 @@
 """Lowers matmul, and everything that can be viewed as one, to the CPU's GEMM and weight-gradient kernel ops."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from gradkiln.graph.node import Node, Order
 from gradkiln.kernels import implicit_gemm
-from gradkiln.kernels.cpu.blocking import CpuGemmProblem, estimate_gemm, estimate_weight_gradient
+from gradkiln.kernels.cpu.blocking import Blocking, CpuGemmProblem, gemm_blockings, weight_gradient_blockings
 from gradkiln.kernels.cpu.gate_gemm import CpuGateGemm, block_gates
 from gradkiln.kernels.cpu.gemm import CpuGemm
 from gradkiln.kernels.cpu.pack_weights import pack
 from gradkiln.kernels.cpu.processor import Processor
+from gradkiln.kernels.cpu.variants import Option, fastest, options
 from gradkiln.kernels.cpu.weight_gradient import CpuWeightGradient
 from gradkiln.kernels.implicit_gemm import label_and_flops, ragged_count, sum_splits
 from gradkiln.kernels.window_axes import Axes, Axis
@@ -17,7 +18,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.ragged import RaggedMatmul
 from gradkiln.ops.views import embed, expand, reshape, swap_axes, take_range
-from gradkiln.sizes.dims import typical
+from gradkiln.sizes.dims import is_dynamic, typical
 
 # Split-K is preferred if K is at least this long, and this many times both M and N. C then has few blocks to give to
 # the cores, and is so small beside the operands that writing and rereading a partial C for each split costs little.
@@ -25,43 +26,61 @@ _MIN_SPLIT_K, _MIN_SPLIT_K_RATIO = 1024, 4
 # The rows of a row-major A are usually samples, and split-K would make their rounding depend on the batch size. So it
 # is avoided up to this K, which covers most hidden layers. Beyond it, as after flattening an image, speed comes first.
 _MAX_UNSPLIT_ROW_MAJOR_K = 16384
+# A run-time K may be of any length. A C of up to this many elements has too few blocks, and is cheap to add up.
+_MAX_ALWAYS_SPLIT = 1 << 16
 
 
 def gemm(
-    processor: Processor, node: Node, source: Node, weights: Node, axes: Axes, frozen: bool, layout: Order | None
+    processor: Processor,
+    node: Node,
+    source: Node,
+    weights: Node,
+    axes: Axes,
+    frozen: bool,
+    layout: Order | None,
+    others: Sequence[Option] = (),
 ) -> Node:
-    """Multiply `source` of (*groups, *axes, K) by `weights` of (*groups, *kernel, K, N)."""
+    """Multiply `source` of (*groups, *axes, K) by `weights` of (*groups, *kernel, K, N), or take a faster other way."""
     groups, (K, N) = source.shape[: -len(axes) - 1], weights.shape[-2:]
     problem = CpuGemmProblem(math.prod(groups), axes, K, N, node.dtype, processor).with_k_lanes()
-    _, blocking = estimate_gemm(problem, frozen)
     if problem.k_lanes > 1:
         source, weights = (_padded(x, axis, problem.K * problem.k_lanes) for x, axis in ((source, -1), (weights, -2)))
         by_step = reshape(weights, (*weights.shape[:-2], problem.K, problem.k_lanes, N))
         weights = reshape(swap_axes(by_step), (*weights.shape[:-2], problem.K, problem.N))
     counts = node.op.counts if isinstance(node.op, RaggedMatmul) else None
     count = ragged_count(node)
-    if blocking.shared_pack:
-        # The GEMM multiplies whole K blocks, so the zeros that fill the last one are packed too.
-        needed = [ew.add(count[0], blocking.kc)] if counts == "terms" else []
-        weights = pack(weights, len(groups), blocking.tile, *needed)
-    kernel_op = CpuGemm(blocking=blocking, counts=counts, layout=layout, **label_and_flops(node))
-    return Node(kernel_op, [source, weights, *count], (*groups, *(axis.size for axis in axes), N), node.dtype)
+
+    def build(blocking: Blocking, is_used: int) -> Node:
+        b = weights
+        if blocking.shared_pack:
+            # The GEMM multiplies whole K blocks, so the zeros that fill the last one are packed too.
+            needed = [ew.add(count[0], blocking.kc)] if counts == "terms" else []
+            b = pack(weights, len(groups), blocking.tile, *needed, is_used=1 if frozen else is_used)
+        kernel_op = CpuGemm(blocking=blocking, counts=counts, layout=layout, **label_and_flops(node))
+        return Node(kernel_op, [source, b, *count], (*groups, *(axis.size for axis in axes), N), node.dtype)
+
+    return fastest([*options(build, gemm_blockings, problem, frozen), *others])
 
 
-def weight_gradient(processor: Processor, node: Node, source: Node, upstream: Node, axes: Axes) -> Node:
+def weight_gradient(
+    processor: Processor, node: Node, source: Node, upstream: Node, axes: Axes, others: Sequence[Option] = ()
+) -> Node:
     """Return the sums as (groups, *kernel, K, N), stored with the groups next to N, as weights are."""
     groups, K, N = source.shape[0], source.shape[-1], upstream.shape[-1]
     problem = CpuGemmProblem(groups, axes, K, N, node.dtype, processor).with_k_lanes()
-    (_, blocking), k_lanes = estimate_weight_gradient(problem), problem.k_lanes
-    if k_lanes > 1:
+    if (k_lanes := problem.k_lanes) > 1:
         source = _padded(source, -1, problem.K * k_lanes)
         repeated = expand(reshape(upstream, (*upstream.shape, 1)), (*upstream.shape, k_lanes))
         upstream = reshape(repeated, (*upstream.shape[:-1], -1))
     outer = (groups, *(axis.kernel for axis in axes))
-    shape = (blocking.splits, *outer, problem.K, problem.N)
-    layout = implicit_gemm.splits_then_groups_inside(len(shape))
-    kernel_op = CpuWeightGradient(blocking=blocking, layout=layout, **label_and_flops(node))
-    sums = sum_splits(Node(kernel_op, [source, upstream, *ragged_count(node)], shape, node.dtype))
+
+    def build(blocking: Blocking, is_used: int) -> Node:
+        shape = (blocking.splits, *outer, problem.K, problem.N)
+        layout = implicit_gemm.splits_then_groups_inside(len(shape))
+        kernel_op = CpuWeightGradient(blocking=blocking, layout=layout, **label_and_flops(node))
+        return Node(kernel_op, [source, upstream, *ragged_count(node)], shape, node.dtype)
+
+    sums = sum_splits(fastest([*options(build, weight_gradient_blockings, problem), *others]))
     if k_lanes == 1:
         return sums
     by_channel = reshape(swap_axes(reshape(sums, (*outer, problem.K, N, k_lanes))), (*outer, -1, N))
@@ -100,5 +119,7 @@ def can_split(node: Node) -> bool:
 
 def prefers_split_k(node: Node) -> bool:
     """Return whether a matmul has a long K and a small C, as a dense layer's weight gradient over a large batch has."""
+    if is_dynamic(node.inputs[0].shape[-1]) and node.inputs[0].innermost == 0:
+        return node.typical_size <= _MAX_ALWAYS_SPLIT
     a, min_k = node.inputs[0], max(_MIN_SPLIT_K, _MIN_SPLIT_K_RATIO * max(map(typical, node.shape)))
     return typical(a.shape[-1]) >= min_k and (a.innermost == 0 or typical(a.shape[-1]) > _MAX_UNSPLIT_ROW_MAJOR_K)

@@ -1,7 +1,7 @@
 """Packs B, a GEMM's weights, into panels: NR contiguous columns for each tap and K step."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradkiln.graph.node import Node
@@ -58,13 +58,18 @@ class Pack(KernelOp):
     """
 
     tile: RegisterTile
+    is_used: int = 1  # This is 0 in the runs whose variant of the GEMM needs no packed weights.
 
     takes_epilogue = False
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        return [self.is_used]
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         *groups, panels, taps, K, width = node.shape
         length = even_length(K, COPY_TASK_ELEMENTS // (taps * width), self.tile.lanes)
-        *group, k_block, panel = k.parallel(*groups, ceil_div(K, length), panels)
+        _, *group, k_block, panel = k.parallel(self.is_used, *groups, ceil_div(K, length), panels)
         if node.inputs[1:]:
             k.proceed_if(index_value(k_block * length) < body.value(node.inputs[1], ()))
         for first, count in k.block(k_block, K, length):
@@ -75,7 +80,7 @@ class Pack(KernelOp):
             pack_panel(body, node.inputs[0], (*group, panel), (first, count), self.tile, store)
 
 
-def pack(weights: Node, group_rank: int, tile: RegisterTile, *needed_k: Node) -> Node:
+def pack(weights: Node, group_rank: int, tile: RegisterTile, *needed_k: Node, is_used: int = 1) -> Node:
     *kernel, K, N = weights.shape[group_rank:]
     shape = (*weights.shape[:group_rank], ceil_div(N, tile.nr), math.prod(kernel), K, tile.nr)
-    return Node(Pack(label="pack", tile=tile), [weights, *needed_k], shape, weights.dtype)
+    return Node(Pack(label="pack", tile=tile, is_used=is_used), [weights, *needed_k], shape, weights.dtype)

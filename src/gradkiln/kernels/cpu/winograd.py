@@ -10,7 +10,7 @@ tiles, sums (K, tiles) times (tiles, N) at every place, split as in `weight_grad
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -124,8 +124,13 @@ class TransformWeights(KernelOp):
 
     scheme: WinogradScheme
     tile: RegisterTile
+    is_used: int
 
     takes_epilogue = False
+
+    @property
+    def numbers(self) -> Sequence[float]:
+        return [self.is_used]
 
     def reads(self, node: Node, operand: int) -> float:
         return self.passes_over(node, 0)
@@ -133,7 +138,7 @@ class TransformWeights(KernelOp):
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         groups, panels, _, K, _ = node.shape
         length = even_length(K, _TRANSFORM_KC, self.tile.lanes)
-        group, panel, k_block = where = k.parallel(groups, panels, ceil_div(K, length))
+        group, panel, k_block = where = k.parallel(self.is_used, groups, panels, ceil_div(K, length))[1:]
 
         def writer(step: Index, column: Index) -> PatchWriter:
             return lambda i, j, value: body.store(
@@ -143,10 +148,12 @@ class TransformWeights(KernelOp):
         _transform_panel(body, node.inputs[0], self.scheme, self.tile, where, length, writer)
 
 
-def transformed_weights(weights: Node, scheme: WinogradScheme, tile: RegisterTile) -> Node:
+def transformed_weights(weights: Node, scheme: WinogradScheme, tile: RegisterTile, is_used: int) -> Node:
     groups, _, _, K, N = weights.shape
     shape = (groups, ceil_div(N, tile.nr), scheme.patch**2, K, tile.nr)
-    return Node(TransformWeights(label="pack", scheme=scheme, tile=tile), [weights], shape, weights.dtype)
+    return Node(
+        TransformWeights(label="pack", scheme=scheme, tile=tile, is_used=is_used), [weights], shape, weights.dtype
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,7 +222,7 @@ class WinogradWeightGradient(SplitSumOp):
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         (source, upstream), scheme, plan, tile = node.inputs, self.scheme, self.blocking, self.blocking.tile
-        (splits, groups, _, _, K, N), grid = node.shape, plan.m_blocks.grid
+        (splits, groups, *_, K, N), grid = node.shape, plan.m_blocks.grid
         blocks = ceil_div(K, plan.kc), ceil_div(N, plan.nc)
         split, group, k_block, n_block = k.parallel(splits, groups, *blocks)
 
@@ -245,14 +252,14 @@ class WinogradWeightGradient(SplitSumOp):
                             sums.add_outer_product(inputs.buffer, offsets, partial(factor, place, point, left))
                         sums.accumulate()
 
-        lengths = (1, 1, 3, 3, plan.kc, plan.nc)
+        lengths = (1, 1, 1, 3, 3, plan.kc, plan.nc)
         results = k.scratch(node.dtype, math.prod(lengths))
 
         def write(row: Index, column: Index, i: Index, j: Index, value: Value) -> None:
-            k.store(results, ravel((0, 0, i, j, row, column), lengths), value)
+            k.store(results, ravel((0, 0, 0, i, j, row, column), lengths), value)
 
         for row in k.serial(0, plan.kc):
             for column in k.vectors(plan.nc, tile.lanes):
                 square.apply(scheme.to_weights, scheme.patch, products.reader(row, column), partial(write, row, column))
-        origin = (split, group, ZERO, ZERO, k_block * plan.kc)
+        origin = (split, group, ZERO, ZERO, ZERO, k_block * plan.kc)
         self.finish(body, results, BlockGrid(node.shape, lengths), origin, n_block)

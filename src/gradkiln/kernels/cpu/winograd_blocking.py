@@ -1,7 +1,7 @@
 """The cost model of Winograd's kernel ops, which extends that in `blocking.py`. Its M points are output tiles."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from gradkiln.kernels.cpu import blocking as cost
 from gradkiln.kernels.cpu.block_grid import even_length
@@ -22,14 +22,13 @@ def _k_block_lengths(p: CpuGemmProblem) -> list[int]:
     return sorted({even_length(p.K, n * p.tile.lanes, p.tile.lanes) for n in _KC_VECTORS})
 
 
-def _cheapest(candidates: Iterator[tuple[int, float, Blocking]], p: CpuGemmProblem) -> Estimate:
-    """Choose among (scratch elements, cycles, blocking), with a penalty for scratch that outgrows the cache."""
+def _rated(p: CpuGemmProblem, scratch: int, cycles: float, plan: Callable[..., Blocking], tiles: int) -> Estimate:
+    """Return an estimate with a penalty for scratch that outgrows the cache."""
     capacity = p.capacity(_CACHE_SHARE)
-    cycles, (scratch, plan) = cost.cheapest((n * max(size / capacity, 1), (size, x)) for size, n, x in candidates)
-    return cycles, replace(plan, max_points=min(plan.m_blocks.grid.volume * capacity // scratch, _MAX_TILES))
+    return cycles * max(scratch / capacity, 1), plan(max_points=min(tiles * capacity // scratch, _MAX_TILES))
 
 
-def _gemm_candidates(p: CpuGemmProblem, frozen_weights: bool) -> Iterator[tuple[int, float, Blocking]]:
+def gemm_blockings(p: CpuGemmProblem, frozen_weights: bool) -> Iterator[Estimate]:
     tile, places, outputs = p.tile, p.taps, p.axes[-1].step ** 2
     for panels in p.panel_counts()[:_GEMM_WIDTHS_TRIED]:
         nc = panels * tile.nr
@@ -46,18 +45,14 @@ def _gemm_candidates(p: CpuGemmProblem, frozen_weights: bool) -> Iterator[tuple[
                     + p.lines(places * tiles * nc) * (_TRANSFORM_CYCLES + ceil_div(p.K, kc) * _RELOAD_CYCLES)
                 )
                 scratch = (m_blocks.packed_positions + places * tiles) * kc + (places + outputs) * tiles * nc
-                shared = Blocking(m_blocks, tile, kc, panels, shared_pack=True)
-                yield scratch, cost.elapsed(tasks, cycles + weights * FETCH_CYCLES) + packing, shared
+                plan = partial(Blocking, m_blocks, tile, kc, panels)
+                shared = cost.elapsed(tasks, cycles + weights * FETCH_CYCLES) + packing
+                yield _rated(p, scratch, shared, partial(plan, shared_pack=True), tiles)
                 own = (places + _TAPS) * kc * tile.nr
-                yield scratch + own, cost.elapsed(tasks, cycles + transforming), Blocking(m_blocks, tile, kc, panels)
+                yield _rated(p, scratch + own, cost.elapsed(tasks, cycles + transforming), plan, tiles)
 
 
-@cost.at_any_size
-def estimate_gemm(p: CpuGemmProblem, frozen_weights: bool) -> Estimate:
-    return _cheapest(_gemm_candidates(p, frozen_weights), p)
-
-
-def _weight_gradient_candidates(p: CpuGemmProblem) -> Iterator[tuple[int, float, Blocking]]:
+def weight_gradient_blockings(p: CpuGemmProblem) -> Iterator[Estimate]:
     tile, places, outputs = p.tile, p.taps, p.axes[-1].step ** 2
     for panels in p.panel_counts()[:_GRADIENT_WIDTHS_TRIED]:
         nc = panels * tile.nr
@@ -78,9 +73,5 @@ def _weight_gradient_candidates(p: CpuGemmProblem) -> Iterator[tuple[int, float,
                     cycles = per_block * ceil_div(m_blocks.grid.count, splits)
                     cycles += sums * (_TRANSFORM_CYCLES + _RELOAD_CYCLES)
                     cycles += (splits > 1) * sums * _TAPS / places * PARTIAL_CYCLES
-                    yield scratch, cost.elapsed(blocks * splits, cycles), Blocking(m_blocks, tile, kc, panels, splits)
-
-
-@cost.at_any_size
-def estimate_weight_gradient(p: CpuGemmProblem) -> Estimate:
-    return _cheapest(_weight_gradient_candidates(p), p)
+                    plan = partial(Blocking, m_blocks, tile, kc, panels, splits)
+                    yield _rated(p, scratch, cost.elapsed(blocks * splits, cycles), plan, tiles)
