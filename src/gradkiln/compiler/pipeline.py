@@ -91,6 +91,8 @@ def compile_graph(graph: Graph, backend: DeviceBackend, chooser: Chooser | None 
         _debug.show("lowered", schedule.graph.__str__)
         if entry:
             entry.write(schedule)
+    if graph.scope:
+        graph.scope.results.clear()
     return schedule
 
 

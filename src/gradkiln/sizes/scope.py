@@ -54,6 +54,7 @@ class SizeScope:
         self.is_tracing, self.revision = False, 0
         self.symbols: dict[str, Dim] = {}
         self.interned: dict[Any, Any] = {}
+        self.results: dict[Any, Any] = {}
         # A guard that only bounds one symbol narrows its range. The others are in `guards`, by their text.
         self.ranges: dict[str, tuple[int, int]] = {}
         self.guards: dict[str, Guard] = {}
@@ -144,6 +145,7 @@ class SizeScope:
         edge = low + bisect.bisect_left(range(low, high + 1), True, key=is_past_edge)
         if (narrowed := (edge, high) if direction > 0 else (low, edge - 1)) != (low, high):
             self.ranges[name], self.revision = narrowed, self.revision + 1
+            self.results.clear()
             relation, bound = (">=", edge) if direction > 0 else ("<=", edge - 1)
             self.range_guards[name, direction < 0] = Guard(self.symbols[name], relation, bound, user_place())
 

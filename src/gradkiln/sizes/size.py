@@ -60,6 +60,20 @@ class Factor:
         return min(corners), max(corners)
 
 
+def _remembered(operation: Callable[..., Dim]) -> Callable[..., Dim]:
+    """Cache an operation on a size and an integer. Index arithmetic repeats a few of them very often."""
+
+    def cached(self: Size, other: Any) -> Dim:
+        if type(other) is not int and not (type(other) is Size and other.scope is self.scope):
+            return operation(self, other, is_called_by_user())
+        key, results = (operation, id(self), other if type(other) is int else (id(other),)), self.scope.results
+        if (result := results.get(key)) is None:
+            result = results[key] = operation(self, other, False)
+        return result
+
+    return cached
+
+
 class Size(Symbolic):
     """An integer that is known only at run time. While tracing, `==` is guarded; in the compiler it is structural."""
 
@@ -103,20 +117,24 @@ class Size(Symbolic):
             return is_equal == (relation == "==")
         return self.scope.is_negative(left - right - (relation == "<="))
 
-    def __add__(self, other: Any) -> Dim:
+    @_remembered
+    def __add__(self, other: Any, by_user: bool) -> Dim:
         return _arithmetic("+", self, other, _added)
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Dim:
+    @_remembered
+    def __sub__(self, other: Any, by_user: bool) -> Dim:
         return _arithmetic("-", self, other, lambda a, b: _added(a, _scaled(b, -1)))
 
-    def __rsub__(self, other: Any) -> Dim:
+    @_remembered
+    def __rsub__(self, other: Any, by_user: bool) -> Dim:
         return _arithmetic("-", other, self, lambda a, b: _added(a, _scaled(b, -1)))
 
-    def __mul__(self, other: Any) -> Dim:
+    @_remembered
+    def __mul__(self, other: Any, by_user: bool) -> Dim:
         if isinstance(other, list | tuple | str):
-            return other * self.needed(is_called_by_user())
+            return other * self.needed(by_user)
         return _arithmetic("*", self, other, _multiplied)
 
     __rmul__ = __mul__
@@ -124,18 +142,22 @@ class Size(Symbolic):
     def __pow__(self, other: Any) -> Dim:
         return math.prod([self] * other) if type(other) is int and other >= 0 else formula("**", self, other)
 
-    def __floordiv__(self, other: Any) -> Dim:
-        return _divided(self, other, is_called_by_user())
+    @_remembered
+    def __floordiv__(self, other: Any, by_user: bool) -> Dim:
+        return _divided(self, other, by_user)
 
-    def __rfloordiv__(self, other: Any) -> Dim:
-        return _divided(other, self, is_called_by_user())
+    @_remembered
+    def __rfloordiv__(self, other: Any, by_user: bool) -> Dim:
+        return _divided(other, self, by_user)
 
-    def __mod__(self, other: Any) -> Dim:
-        quotient = _divided(self, other, is_called_by_user())
+    @_remembered
+    def __mod__(self, other: Any, by_user: bool) -> Dim:
+        quotient = _divided(self, other, by_user)
         return quotient if quotient is NotImplemented else self - quotient * other
 
-    def __rmod__(self, other: Any) -> Dim:
-        quotient = _divided(other, self, is_called_by_user())
+    @_remembered
+    def __rmod__(self, other: Any, by_user: bool) -> Dim:
+        quotient = _divided(other, self, by_user)
         return quotient if quotient is NotImplemented else other - quotient * self
 
     def __divmod__(self, other: Any) -> Any:

@@ -65,6 +65,8 @@ class Scope(Protocol):
     is_tracing: bool
     # The factors and sizes that exist, by structure, so that equal ones are the same object.
     interned: dict[Any, Any]
+    # The results of recent arithmetic. Divisions use the ranges, so a change to those clears it.
+    results: dict[Any, Any]
     # The lowest and highest value of each symbol, and a count of the changes to them.
     ranges: dict[str, tuple[int, int]]
     revision: int

@@ -57,7 +57,8 @@ def direct_cycles(processor: Processor, node: Node) -> float:
 
 def direct(processor: Processor, lowerings: implicit_gemm.GemmLowerings, node: Node, frozen: Container[Node]) -> Node:
     image, other = node.inputs
-    if _problem(processor, node).with_k_lanes().k_lanes > 1:
+    # Channels that are a run-time distance apart would each take an address register in the microkernel.
+    if _problem(processor, node).with_k_lanes().k_lanes > 1 or is_dynamic(*image.shape[2:]):
         image = _with_channels_last(image)
     if isinstance(node.op, ConvolutionWeightGradient):
         other = _with_channels_last(other)
