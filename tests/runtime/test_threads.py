@@ -181,8 +181,8 @@ def interrupted(monkeypatch, owner, name, work, other):
     """The result of `work`. After its first call of that method, a second thread does `other`, or waits its turn."""
     plain, thread = getattr(owner, name), threading.Thread(target=other, daemon=True)
 
-    def pausing(*arguments):
-        result = plain(*arguments)
+    def pausing(*arguments, **keywords):
+        result = plain(*arguments, **keywords)
         if threading.current_thread() is threading.main_thread() and thread.ident is None:
             thread.start()
             while thread.is_alive() and not queues.run_lock._waiting:
