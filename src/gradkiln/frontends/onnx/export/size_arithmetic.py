@@ -6,7 +6,7 @@ from typing import Any
 
 from gradkiln._dtypes import DType, boolean, float64, int64
 from gradkiln.frontends.onnx.export.ir import OnnxValue, converted, emit, literal
-from gradkiln.sizes.dims import is_dynamic, lower_bound
+from gradkiln.sizes.dims import is_dynamic, is_one, lower_bound
 from gradkiln.sizes.size import Factor, Size
 from gradkiln.sizes.symbolic import Formula
 
@@ -77,7 +77,8 @@ class SizeArithmetic:
         if is_dynamic(divisor):
             # A guard keeps the divisor positive, but the file also divides while it tests the guards.
             b = emit("Max", b, literal([1]))
-        if lower_bound(dividend) < 0:
-            # ONNX's Div rounds towards zero, whereas its Mod has the sign of the divisor, as in Python.
+        # ONNX's Div rounds towards zero, whereas its Mod has the sign of the divisor, as in Python. And ONNX Runtime
+        # turns `1 / b * c` into `c / b` even for integers, so the dividend must not be a literal 1 either.
+        if lower_bound(dividend) < 0 or is_one(dividend):
             a = emit("Sub", a, emit("Mod", a, b))
         return emit("Div", a, b)

@@ -80,7 +80,12 @@ _COMPOSED: dict[str, Callable[..., OnnxValue]] = {
 @rule(ew.Elementwise)
 def _elementwise(lowered: ValueMap, node: Node) -> OnnxValue | None:
     operands, name = [lowered.compact[x] for x in node.inputs], op_of(node).label
-    if operands[0].dtype == boolean and name in _LOGICAL:
+    if name == "quotient" and number_in(node.inputs[0]) == 1:
+        # ONNX Runtime turns `1 / b * c` into `c / b`, even for integers.
+        divisor = widened(operands[1])
+        is_unit = emit("Equal", emit("Abs", divisor), literal(1, divisor.dtype), dtype=boolean)
+        y = emit("Mul", divisor, converted(is_unit, divisor.dtype))
+    elif operands[0].dtype == boolean and name in _LOGICAL:
         y = emit(_LOGICAL[name], *operands)
     elif name in _COMPOSED:
         y = _COMPOSED[name](*map(widened, operands))
