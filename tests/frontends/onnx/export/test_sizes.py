@@ -107,6 +107,16 @@ def test_a_table_limits_the_length(export):
         saved.session.run(["output_1"], {"input": normal(1, 13)})
 
 
+def test_a_compiled_program_of_a_loaded_file_keeps_its_limit(export):
+    model = Function(lambda self, x: x + self.places[: x.shape[1]], places=nn.Parameter(normal(12)))
+    compiled = gk.compile(gk.onnx.load(export(model, normal(1, 4), dynamic_axes=LENGTH).path), dynamic=True)
+    for x in (normal(2, 5), normal(1, 12), normal(3, 1)):
+        agree(compiled(x)[0].numpy(), interpreted(model, x)[0])
+    assert compiled.compilations == 1
+    with pytest.raises(gk.Error, match="requires length <= 12"):
+        compiled(normal(2, 13))
+
+
 def test_a_multiple_is_enforced(export):
     model = Function(lambda x: x + x[:, ::4].repeat_interleave(4, 1))
     saved = export(model, normal(2, 8), dynamic_axes=LENGTH)

@@ -3,10 +3,8 @@
 Each first calls `original`, the function that it replaces, which checks the arguments and gives the result's shape.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
-
-import numpy as np
 
 from gradkiln._dtypes import float32
 from gradkiln.frontends.onnx.export.interpolate import interpolate
@@ -30,7 +28,7 @@ def _layer_norm(
     original: _Function, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5
 ) -> Tensor:
     y = original(input, normalized_shape, weight, bias, eps)
-    shape = y.shape[-len(normalized_shape) if np.iterable(normalized_shape) else -1 :]
+    shape = y.shape[-len(normalized_shape) if isinstance(normalized_shape, Sized) else -1 :]
     if isinstance(eps, Tensor) or y.dtype != float32 or not y.numel():
         return y
     # ONNX needs one type for the input, scale and bias, but the weights may be in half precision.

@@ -158,7 +158,7 @@ def _counts_elements(divisor: Node, windows: Sequence[Window], with_padding: boo
     """Return whether the divisor is the number of elements in each window."""
     if not is_a(divisor, Fill) and not is_a(divisor, Constant):
         return False
-    counts = filled_with(divisor) if is_a(divisor, Fill) else op_of(divisor).array
+    counts = op_of(divisor).value if is_a(divisor, Fill) else op_of(divisor).array
     if not any(is_dynamic(w.size, w.outputs) for w in windows):
         expected = _window_counts(windows, with_padding)
         return np.shape(counts) in ((), expected.shape) and bool(np.all(counts == expected))

@@ -61,7 +61,7 @@ def _carried(lowered: ValueMap, node: Node) -> OnnxValue:
 
 
 def _states(end: Node) -> list[Node]:
-    return end.inputs[1 : len(end.inputs) // 2 + 1]
+    return list(recurrence.states_of(end))
 
 
 def _running(lowered: ValueMap, step: Node, state: Node) -> OnnxValue:
