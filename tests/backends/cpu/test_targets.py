@@ -20,6 +20,7 @@ from oracle import (
     torch_step,
     twins,
 )
+from resized import compare_at_sizes
 
 import gradkiln as gk
 from gradkiln import nn, optim
@@ -67,6 +68,14 @@ def test_element_wise_work(device):
         return (picked.abs() + 1) ** picked.tanh() + (picked.sigmoid() * 100).long() + picked.argmax(1, True)
 
     compare(mixture, normal(7, 21), np.arange(41, 0, -2), device=device, eager=False)
+
+
+def test_run_time_sizes(device):
+    def mixture(api, x, w):
+        return (x.softmax(1).T * x.amax(1)).flip(0).cumsum(0) @ (x[:, :1] * w)
+
+    sizes = [(20, 37), (1, 1), (3, 9)]
+    assert compare_at_sizes(mixture, [normal(1, 1), normal(5)], [{0: 0, 1: 1}], sizes, device).compilations == 1
 
 
 @pytest.mark.parametrize("seed", [1, 2])
