@@ -78,7 +78,7 @@ class Program:
         self._saves, self._fixed_states = graph.saves, frozenset(states)
         self._state_by_phase: dict[int, dict[Node, None]] = {}
         self._fixed_accesses, self._has_bound_slots = self._current_accesses(), False
-        self._sizing = graph.scope and Sizing(schedule, inputs)
+        self._sizing = Sizing(schedule, inputs) if graph.scope else None
         self._states_read: dict[int, list[Storage]] = {}
         self._executable: Executable[Any] | None = None
         self._nan_search = NanSearch(graph, self._inputs, self._states) if _debug.enabled("nan") else None

@@ -118,21 +118,21 @@ class Size(Symbolic):
         return self.scope.is_negative(left - right - (relation == "<="))
 
     @_remembered
-    def __add__(self, other: Any, by_user: bool) -> Dim:
+    def __add__(self, other: Any, by_user: bool = False) -> Dim:
         return _arithmetic("+", self, other, _added)
 
     __radd__ = __add__
 
     @_remembered
-    def __sub__(self, other: Any, by_user: bool) -> Dim:
+    def __sub__(self, other: Any, by_user: bool = False) -> Dim:
         return _arithmetic("-", self, other, lambda a, b: _added(a, _scaled(b, -1)))
 
     @_remembered
-    def __rsub__(self, other: Any, by_user: bool) -> Dim:
+    def __rsub__(self, other: Any, by_user: bool = False) -> Dim:
         return _arithmetic("-", other, self, lambda a, b: _added(a, _scaled(b, -1)))
 
     @_remembered
-    def __mul__(self, other: Any, by_user: bool) -> Dim:
+    def __mul__(self, other: Any, by_user: bool = False) -> Dim:
         if isinstance(other, list | tuple | str):
             return other * self.needed(by_user)
         return _arithmetic("*", self, other, _multiplied)
@@ -143,20 +143,20 @@ class Size(Symbolic):
         return math.prod([self] * other) if type(other) is int and other >= 0 else formula("**", self, other)
 
     @_remembered
-    def __floordiv__(self, other: Any, by_user: bool) -> Dim:
+    def __floordiv__(self, other: Any, by_user: bool = False) -> Dim:
         return _divided(self, other, by_user)
 
     @_remembered
-    def __rfloordiv__(self, other: Any, by_user: bool) -> Dim:
+    def __rfloordiv__(self, other: Any, by_user: bool = False) -> Dim:
         return _divided(other, self, by_user)
 
     @_remembered
-    def __mod__(self, other: Any, by_user: bool) -> Dim:
+    def __mod__(self, other: Any, by_user: bool = False) -> Dim:
         quotient = _divided(self, other, by_user)
         return quotient if quotient is NotImplemented else self - quotient * other
 
     @_remembered
-    def __rmod__(self, other: Any, by_user: bool) -> Dim:
+    def __rmod__(self, other: Any, by_user: bool = False) -> Dim:
         quotient = _divided(other, self, by_user)
         return quotient if quotient is NotImplemented else other - quotient * self
 

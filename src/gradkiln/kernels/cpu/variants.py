@@ -46,7 +46,7 @@ class Option(NamedTuple):
 
 def _sampled(p: CpuGemmProblem, scale: float) -> CpuGemmProblem:
     """Return the problem at fixed sizes with about `scale` times the typical work. All its symbols share the change."""
-    sizes = [size for size in (p.groups, p.K, p.N, *(axis.size for axis in p.axes)) if is_dynamic(size)]
+    sizes: list[Any] = [size for size in (p.groups, p.K, p.N, *(axis.size for axis in p.axes)) if is_dynamic(size)]
     symbols, used = sizes[0].scope.symbols, {name for size in sizes for name in size.symbols()}
     values = {name: max(round(typical(x) * scale ** (1 / len(used))), 1) for name, x in symbols.items()}
     sampled: CpuGemmProblem = with_numbers(p, lambda size: max(substituted(size, values), 1))
@@ -102,7 +102,7 @@ def options(
     problems, varies = [_sampled(p, x) for x in _SAMPLES], (is_dynamic(*(x.size for x in p.axes)), is_dynamic(p.K))
     tables = [_best_of_each_code(candidates, each, varies, *settings) for each in problems]
     winners = [min(table, key=lambda code: table[code][0]) for table in tables]
-    unit, found = known_divisor(work), {}
+    unit, found = known_divisor(work), dict[Hashable, Option]()
     for number in sorted(range(len(tables)), key=lambda number: abs(number - _TYPICAL)):
         code, plan = winners[number], tables[number][winners[number]][1]
         if varies[1]:  # A short K block costs nothing when K is short, and much when it is not.
