@@ -5,7 +5,9 @@ python benchmarks/dynamic.py [NAME ...]
 
 import argparse
 import copy
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -86,10 +88,12 @@ def measure(name: str, seconds: float) -> dict[str, dict[str, str]]:
     build, inputs, sizes = MODELS[name]
     model = build()
     varying, exact = trainer_of(model, None), trainer_of(copy.deepcopy(model), False)
-    columns, largest = {}, 0
+    columns, largest, first_steps = {}, 0, []
     for number, size in enumerate(sizes):
         batch = inputs(*size), _rng.integers(0, CLASSES, size[0])
+        start = time.perf_counter()
         varying.step(*batch)
+        first_steps.append(time.perf_counter() - start)
         largest = max(largest, exact.plan(*batch).memory.arena)
         if number:
             exact.step(*batch)
@@ -100,6 +104,7 @@ def measure(name: str, seconds: float) -> dict[str, dict[str, str]]:
                 "Arena over the largest exact one so far": f"{varying.plan(*batch).memory.arena / largest:.2f}",
             }
     assert varying.compilations == 2
+    print(f"{name}: the first step takes {first_steps[0]:.1f} s, and that with run-time sizes {first_steps[1]:.1f} s")
     return columns
 
 
@@ -110,8 +115,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(MODELS):
         parser.error(f"there is no model {min(unknown)}; choose from {', '.join(MODELS)}.")
-    for name in options.names:
-        print(markdown_table(measure(name, options.seconds)), end="\n\n", flush=True)
+    with tempfile.TemporaryDirectory() as os.environ["GRADKILN_CACHE"]:
+        for name in options.names:
+            print(markdown_table(measure(name, options.seconds)), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Start-up, overhead, threads and growth. docs/performance.md has the method.
 
-python benchmarks/scaling.py [import] [overhead] [threads] [processes] [shapes] [growth]
+python benchmarks/scaling.py [import] [overhead] [threads] [processes] [growth]
 """
 
 import argparse
@@ -37,7 +37,9 @@ def trainer_of(model: nn.Module, threads: int | None = None) -> gk.Trainer:
     def loss(model: nn.Module, x: gk.Tensor, y: gk.Tensor) -> gk.Tensor:
         return nn.functional.cross_entropy(model(x), y)
 
-    return gk.Trainer(model, loss, gk.optim.AdamW(model.parameters(), 1e-4), device=gk.Device("cpu", threads))
+    return gk.Trainer(
+        model, loss, gk.optim.AdamW(model.parameters(), 1e-4), device=gk.Device("cpu", threads), dynamic=False
+    )
 
 
 def model_of(name: str) -> nn.Module:
@@ -120,13 +122,6 @@ def _cold(build: Callable[[], nn.Module], *batches: tuple[Any, ...]) -> list[tup
         return figures
 
 
-def shapes() -> Rows:
-    for name, sizes in (("resnet18", [13]), ("mobilenet", [13]), ("transformer", [13]), ("transformer", [16, 96])):
-        ((first, new),) = in_new_processes(1, _cold, partial(model_of, name), batch_of(name), batch_of(name, *sizes))
-        what = f"{name}, then {'length' if sizes[1:] else 'batch'} {sizes[-1]}"
-        yield f"Compiling {what}", f"{first[0]:.1f} s, {new[0]:.1f} s ({new[0] / first[0]:.2f})"
-
-
 def _encoder(depth: int) -> nn.Module:
     layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True, norm_first=True) for _ in range(depth))
     return nn.Sequential(nn.Embedding(2048, 256), *layers, nn.Linear(256, 2048), nn.Flatten(0, 1))
@@ -144,7 +139,7 @@ def growth() -> Rows:
         yield f"Ten times the {label}: compiling, step, memory", ", ".join(f"{x:.1f}" for x in np.divide(large, small))
 
 
-PARTS = {"import": importing} | {part.__name__: part for part in (overhead, threads, processes, shapes, growth)}
+PARTS = {"import": importing} | {part.__name__: part for part in (overhead, threads, processes, growth)}
 
 
 def main() -> None:
