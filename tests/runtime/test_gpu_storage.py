@@ -57,8 +57,19 @@ def test_a_step_moves_nothing_but_its_batch(moved):
     assert +moved == {}
 
 
+def test_sizes_are_uploaded_only_when_they_change(moved):
+    function = gk.compile(lambda x: x.T.flatten() / x.shape[0], device=gpu(), dynamic=True)
+    first, second = (gk.tensor(x, device=gpu()) for x in (X, normal(3, 5)))
+    uploads = []
+    for x in (first, first, second, second):
+        moved.clear()
+        function(x)
+        uploads.append(moved["upload"] > 0)
+    assert uploads == [True, False, True, False]
+
+
 def test_a_result_feeds_the_next_program_where_it_lies(moved):
-    double = gk.compile(lambda x: x * 2, device=gpu())
+    double = gk.compile(lambda x: x * 2, device=gpu(), dynamic=False)
     result = double(double(double(X)))
     assert +moved == {"upload": X.nbytes}
     agree(result.cpu(), X * 8, 0)

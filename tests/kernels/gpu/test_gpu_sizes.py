@@ -192,3 +192,11 @@ def test_headroom_does_not_make_an_array_too_large():
     with pytest.raises(MemoryError, match="in one piece"):
         function(normal(2600))
     agree(function(x := normal(2560)), -x)
+
+
+@thorough
+def test_floats_of_sizes_reach_a_device_without_float64():
+    function = gk.compile(lambda x: x / x.shape[0] ** 0.5, device=altered(has_float64=False), dynamic=True)
+    for rows in (7, 1, 30):
+        agree(function(x := normal(rows, 3)), x / rows**0.5)
+    assert function.compilations == 1

@@ -18,7 +18,7 @@ from gradkiln.ops.ragged import RaggedMatmul
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import expand, permute, reshape
 from gradkiln.ops.window import channels_last
-from gradkiln.sizes.dims import larger, typical
+from gradkiln.sizes.dims import larger
 
 
 def gemm(
@@ -28,7 +28,7 @@ def gemm(
     phases, taps = math.prod(len(axis.phases) for axis in axes), math.prod(axis.kernel for axis in axes)
     counts = node.op.counts if isinstance(node.op, RaggedMatmul) else None
     sizes = math.prod(groups) * phases, math.prod(axis.points for axis in axes), N, larger(taps * channels // phases, 1)
-    tiling = choose_tiling(GpuGemmProblem(*map(typical, sizes), node.dtype.itemsize, may_split=phases == 1), limits)
+    tiling = choose_tiling(GpuGemmProblem(*sizes, node.dtype.itemsize, may_split=phases == 1), limits)
     layout = layout and (0, *(axis + 1 for axis in layout))
     kernel_op = GpuGemm(tiling=tiling, axes=axes, counts=counts, layout=layout, **label_and_flops(node))
     shape = (tiling.splits, *groups, *(axis.size for axis in axes), N)
@@ -38,7 +38,7 @@ def gemm(
 def weight_gradient(limits: GpuLimits, node: Node, source: Node, upstream: Node, axes: Axes) -> Node:
     row_shape, N = (*(axis.kernel for axis in axes), source.shape[-1]), upstream.shape[-1]
     sizes = source.shape[0], math.prod(row_shape), N, math.prod(axis.points for axis in axes)
-    tiling = choose_tiling(GpuGemmProblem(*map(typical, sizes), node.dtype.itemsize), limits)
+    tiling = choose_tiling(GpuGemmProblem(*sizes, node.dtype.itemsize), limits)
     shape = (tiling.splits, source.shape[0], *row_shape, N)
     layout = implicit_gemm.splits_then_groups_inside(len(shape))
     kernel_op = GpuWeightGradient(tiling=tiling, axes=axes, layout=layout, **label_and_flops(node))
@@ -48,7 +48,7 @@ def weight_gradient(limits: GpuLimits, node: Node, source: Node, upstream: Node,
 def tiled_gates(limits: GpuLimits, node: Node, frozen: Container[Node]) -> Node:
     assert isinstance(node.op, Gates)
     weights = node.inputs[node.op.parts :]
-    K, N, rows = map(typical, (*weights[0].shape, node.shape[0]))
+    (K, N), rows = weights[0].shape, node.shape[0]
     problem = GpuGemmProblem(1, rows, N, K, node.dtype.itemsize, len(weights), may_split=False)
     kernel_op = GpuGateGemm(tiling=choose_tiling(problem, limits), parts=node.op.parts, **label_and_flops(node))
     return Node(kernel_op, node.inputs, node.shape, node.dtype)

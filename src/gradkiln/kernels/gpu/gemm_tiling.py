@@ -7,6 +7,7 @@ from itertools import product
 
 from gradkiln.kernels.gpu.device_limits import MAX_LANES, WARP, GpuLimits, next_power_of_two
 from gradkiln.loops.index import ceil_div
+from gradkiln.sizes.dims import typical
 
 # The model is a typical discrete GPU. Its numbers are estimates, which only have to rank the tilings.
 _ISSUE_WIDTH = 128  # A compute unit issues this many threads' instructions in a cycle.
@@ -124,8 +125,13 @@ def _cycles(p: GpuGemmProblem, t: GemmTiling, limits: GpuLimits) -> float:
     return total
 
 
-@lru_cache(maxsize=1024)
 def choose_tiling(p: GpuGemmProblem, limits: GpuLimits) -> GemmTiling:
+    """Return the tiling that is estimated to be fastest, at the typical values of any run-time sizes."""
+    return _fastest(replace(p, groups=typical(p.groups), M=typical(p.M), N=typical(p.N), K=typical(p.K)), limits)
+
+
+@lru_cache(maxsize=1024)
+def _fastest(p: GpuGemmProblem, limits: GpuLimits) -> GemmTiling:
     def with_splits(tiling: GemmTiling) -> Iterator[tuple[float, GemmTiling]]:
         k_blocks = ceil_div(p.K, tiling.bk)
         groups = p.groups * ceil_div(p.M, tiling.bm) * ceil_div(p.N, tiling.bn)
