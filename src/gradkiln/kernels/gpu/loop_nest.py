@@ -130,7 +130,7 @@ def _thread_share(k: Builder, team: ThreadTeam, count: int, split: Index = ZERO,
     if is_dynamic(count % stride):
         last = first + count // stride * stride
         with k.when(within(last, count)):
-            yield last.at_most(count - 1)
+            yield last
     elif count % stride:
         with k.when(index_value(first) < count % stride):
             yield first.at_most(count % stride - 1) + count // stride * stride
