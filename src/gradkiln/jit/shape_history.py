@@ -103,14 +103,16 @@ class ShapeHistory:
 
     def state(self) -> dict[str, Any]:
         """Return the history as JSON can hold it."""
-        return {key: list(patterns) for key, patterns in self._patterns.items()}
+        patterns = {key: list(patterns) for key, patterns in self._patterns.items()}
+        return {"patterns": patterns, "varying_batches": sorted(self.varying_batches)}
 
     def prepare_load(self, state: dict[str, Any]) -> Callable[[], None]:
         """Check what `state` returned, and return the function that makes it the history."""
-        patterns = {key: [Pattern(*_as_tuples(x)) for x in each] for key, each in state.items()}
+        patterns = {key: [Pattern(*_as_tuples(x)) for x in each] for key, each in state.get("patterns", {}).items()}
+        varying = set(state.get("varying_batches", self.varying_batches))
 
         def load() -> None:
-            self._patterns, self.revision = patterns, self.revision + 1
+            self._patterns, self.varying_batches, self.revision = patterns, varying, self.revision + 1
 
         return load
 
