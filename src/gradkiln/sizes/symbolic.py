@@ -110,6 +110,8 @@ def _comparison(relation: str, *, swap: bool = False) -> Callable[[Any, Any], An
             return NotImplemented
         other = other.item() if isinstance(other, np.generic) else other
         left, right = (other, self) if swap else (self, other)
+        if not self.scope.is_tracing and isinstance(other, Symbolic) and other.scope.is_tracing:
+            return _OPERATORS[relation](*(in_scope(other.scope, x) for x in (left, right)))
         if not self.scope.is_tracing and is_called_by_user():
             return _OPERATORS[relation](traced_value(left), traced_value(right))
         if relation in _EQUALITIES and any(map(self.scope.has_batch, (left, right))) and is_called_by_user():
@@ -214,10 +216,14 @@ class Symbolic:
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         # A split batch has a symbol even if its size never varies, and there `np.sqrt` must keep its NumPy type.
-        is_formula = ufunc in _UFUNCS and not (ufunc is np.sqrt and self.scope.has_batch(self))
-        if is_formula and method == "__call__" and not options and all(map(_is_scalar, inputs)):
-            return _UFUNCS[ufunc](*(x if isinstance(x, Symbolic) else np.asarray(x).item() for x in inputs))
         by_user = is_called_by_user()
+        is_over = by_user and not any(isinstance(x, Symbolic) and x.scope.is_tracing for x in inputs)
+        is_formula = ufunc in _UFUNCS and not is_over
+        if is_formula and ufunc is np.sqrt:
+            is_formula = not self.scope.has_batch(self) and self >= 0
+        if is_formula and method == "__call__" and not options and all(map(_is_scalar, inputs)):
+            result = _UFUNCS[ufunc](*(x if isinstance(x, Symbolic) else np.asarray(x).item() for x in inputs))
+            return np.bool_(result) if type(result) is bool else result  # Python's `~True` is -2.
         return getattr(ufunc, method)(*(x.needed(by_user) if isinstance(x, Symbolic) else x for x in inputs), **options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -293,6 +299,9 @@ def formula(sign: str, left: Any, right: Any) -> Any:
         return _OPERATORS[sign](*(x.needed(True) if isinstance(x, Symbolic) else x for x in (left, right)))
     if sign == "/" and scope.is_tracing:
         bool(right)  # Where the divisor is zero, Python must run again and raise.
+    if sign == "**" and scope.is_tracing and isinstance(left, int) and isinstance(left, Symbolic):
+        # A power of zero may raise, and one of a negative number may be complex.
+        _ = left >= 0 if isinstance(right, float) and not isinstance(right, Symbolic) and right > 0 else left > 0
     key = sign, *(id(x) if isinstance(x, Symbolic) else repr(x) for x in (left, right))
     return scope.interned.setdefault(key, Formula(scope, sign, (left, right), value))
 

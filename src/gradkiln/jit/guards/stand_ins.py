@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from gradkiln._system import ForkSafeLock
+from gradkiln.sizes.scope import current
 from gradkiln.sizes.symbolic import Symbolic
 from gradkiln.tensors.base import TensorBase
 from gradkiln.tensors.host import is_from_torch
@@ -29,8 +30,8 @@ def length(value: Any, /) -> int:
 
 
 def square_root(value: Any, /) -> float:
-    is_run_time_size = isinstance(value, Symbolic) and value.scope.is_tracing and value >= 0
-    return value**0.5 if is_run_time_size else _sqrt(value)
+    value = current(value)
+    return value**0.5 if isinstance(value, Symbolic) and value >= 0 else _sqrt(value)
 
 
 class StandIn(NamedTuple):
