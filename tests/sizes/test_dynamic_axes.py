@@ -1,6 +1,7 @@
 """Which calls compile, and what a function with run-time sizes promises."""
 
 import copy
+import json
 import math
 import random
 
@@ -12,6 +13,7 @@ from oracle import agree, cross_entropy, normal, seeds
 import gradkiln as gk
 from gradkiln import nn, optim
 from gradkiln.jit.shape_history import ShapeHistory
+from gradkiln.runtime import program
 from gradkiln.runtime.run_sizes import HEADROOM
 
 
@@ -120,6 +122,11 @@ FUNCTIONS = {
     "a loop": (lambda x: sum(row * number for number, row in enumerate(x)), 6),
     "a set": (lambda x: x * 2 if len(x) in {2, 9} else x, 6),
     "a table from NumPy": (lambda x: x + np.cos(np.arange(len(x)))[:, None], 6),
+    "the exact type of a size": (lambda x: x * (type(len(x)) is int), 6),
+    "the exact type of a variable": (lambda x: x * all(type(size) is int for size in x.shape), 6),
+    "the exact type of a tensor": (lambda x: x * (type(x) is int), 1),
+    "a comparison in NumPy": (lambda x: x * float(~(np.int64(4) < len(x))), 2),
+    "a root that may be complex": (lambda x: x * abs((len(x) - 3) ** 0.5) if len(x) != 3 else x, 5),
     "code that refuses sizes": (lambda x: x * int.__add__(len(x), 1), 6),
 }
 
@@ -162,6 +169,64 @@ def test_a_trace_that_starts_again_has_its_effects_once():
 
     compiled = gk.compile(function, dynamic=True)
     assert [compiled(np.ones(n))[0].item() for n in (2, 3, 2)] == [2, 6, 6]
+
+
+class Remembering(nn.Module):
+    def __init__(self, rule):
+        super().__init__()
+        self.rule, self.rows = rule, 1
+
+    def forward(self, x):
+        previous, self.rows = self.rows, self.rule(self.rows, len(x))
+        return x.sum() / math.sqrt(previous), self.rows
+
+
+@pytest.mark.parametrize("rule", [lambda old, new: new, lambda old, new: new if old < new else old])
+def test_a_size_that_a_module_keeps(rule):
+    module, twin = Remembering(rule), Remembering(rule)
+    function, counts = gk.compile(module.forward), []
+    for rows in (3, 5, 5, 5, 5, 9, 2, 2, 7):
+        (result, kept), expected = function(np.ones(rows)), twin.forward(np.ones(rows))
+        assert (result.item(), kept) == pytest.approx(expected)
+        assert type(module.rows) is int and module.rows == twin.rows
+        counts.append(function.compilations)
+    assert counts[2] == counts[4]
+
+
+def test_stored_sizes_become_plain_numbers():
+    log = []
+    gk.compile(lambda x: log.append({"shape": x.shape, "half": [len(x) / 2]}), dynamic=True)(np.ones((3, 2)))
+    assert json.dumps(log) == '[{"shape": [3, 2], "half": [1.5]}]'
+
+
+def test_a_size_in_a_closure_keeps_its_value_in_later_traces():
+    kept = []
+    gk.compile(lambda x: kept.append((lambda size: lambda: size)(len(x))), dynamic=True)(np.ones(4))
+    function = gk.compile(lambda x: (x.sum(), kept[0]() < len(x), math.sqrt(kept[0]()), kept[0]()), dynamic=True)
+    assert [function(np.ones(rows))[1:] for rows in (3, 9)] == [(False, 2, 4), (True, 2, 4)]
+
+
+def test_a_size_that_a_pass_needs_repeats_no_assignment(monkeypatch):
+    def compile_graph(graph, *others):
+        if graph.scope:
+            graph.scope.pin(graph.phases[0].outputs[0].size)
+        return original(graph, *others)
+
+    def function(x):
+        calls["count"] += 1
+        return x * calls["count"]
+
+    original, calls = program.compile_graph, {"count": 0}
+    monkeypatch.setattr(program, "compile_graph", compile_graph)
+    assert gk.compile(function, dynamic=True)(np.ones(2)).tolist() == [1, 1]
+
+
+def test_a_checkpoint_knows_that_the_batch_varies():
+    unbroken, resumed = ShapeHistory(None), ShapeHistory(None)
+    unbroken.varying_batches.add("call")
+    unbroken.add("call", unbroken.pattern_for("call", ((4, 9, 5),))[0])
+    resumed.prepare_load(json.loads(json.dumps(unbroken.state())))()
+    assert resumed.pattern_for("call", ((4, 7, 5),)) == unbroken.pattern_for("call", ((4, 7, 5),))
 
 
 def test_errors_show_the_sizes_of_the_call():

@@ -28,7 +28,7 @@ from gradkiln.runtime.program import Program
 from gradkiln.runtime.selection.chooser import PolicyChooser, checked_policy
 from gradkiln.runtime.selection.policy import Policy
 from gradkiln.runtime.storage import Storage
-from gradkiln.sizes.scope import SizeScope
+from gradkiln.sizes.scope import Retrace, SizeScope
 from gradkiln.sizes.shapes import SymbolicShapes, until_traced
 from gradkiln.sizes.symbolic import traced_value
 from gradkiln.tensors.context import Trace
@@ -216,8 +216,14 @@ class TraceCache:
                 f"{self._name} uses {traced.guards.costliest} as a whole, so every call compares it with a copy, which "
                 "takes time. Pass the part that is needed as an argument, or keep the data in a gk.Tensor."
             )
+        try:
+            program = self._compile(trace, traced, device, scope)
+        except Retrace:  # A pass needs a size as a constant, so the function will run again.
+            for holder in traced.holders:
+                holder.restore()
+            raise
         return Specialization(
-            program=self._compile(trace, traced, device, scope),
+            program=program,
             guards=traced.guards,
             aliases=aliases,
             feeds=list(trace.feeds.values()),

@@ -17,11 +17,14 @@ from gradkiln.graph.node import Node, Order
 from gradkiln.jit import pytree
 from gradkiln.jit.guards import stand_ins
 from gradkiln.jit.guards.conditions import Guards
+from gradkiln.jit.guards.holders import Holder, holders_in
 from gradkiln.jit.guards.observer import Observer
+from gradkiln.jit.guards.stored_sizes import replace_stored_sizes
 from gradkiln.jit.lower import Extension
 from gradkiln.ops.elementwise import cast
 from gradkiln.runtime.storage import Storage
 from gradkiln.sizes.scope import SizeScope
+from gradkiln.sizes.symbolic import Symbolic
 from gradkiln.tensors.context import Trace, gradient_mode, recording
 from gradkiln.tensors.host import is_array
 from gradkiln.tensors.tensor import Tensor, as_tensor
@@ -44,6 +47,8 @@ class TracedCall:
     written: list[Storage] = field(default_factory=list)
     extension: Extension = field(default_factory=Extension)
     guards: Guards = field(default_factory=Guards)
+    # With run-time sizes, these are the places that the function could have assigned to, and what they held before.
+    holders: list[Holder] = field(default_factory=list)
 
 
 def placeholder(trace: Trace, shape: Shape, dtype: DType, order: Order | None = None) -> Tensor:
@@ -91,8 +96,16 @@ def trace_call(
             with suppress(Error):
                 observer.finish(undo=True)
         raise
+    if observer and scope and scope.symbols:
+        traced.holders = list(holders_in(observer.builder.objects))
     if observer:
         traced.guards = observer.finish(undo=undo)
+    if scope and traced.holders:
+        # If the guards watch a place where a size went, a call with another size must run the assignment again.
+        is_watched = traced.guards.stale() is not None
+        for size in replace_stored_sizes(traced.holders):
+            if is_watched and size.scope is scope:
+                scope.record(size, "==", size.value)
     return traced
 
 
@@ -109,6 +122,8 @@ def _call(trace: Trace, function: Callable[..., Any], structure: Hashable, leave
         args, kwargs = pytree.unflatten(structure, iter(leaves))
         result = function(*args, **kwargs)
         result_structure, results = pytree.flatten(result)
+        # A size that was kept from an earlier trace means nothing in this one's symbols.
+        results = [x.value if isinstance(x, Symbolic) and x.scope.has_ended else x for x in results]
         # Outputs are read before `at_end` writes reassigned buffers, since the function may return an old buffer.
         outputs = {number: _output(trace, leaf) for number, leaf in enumerate(results) if not _is_constant(leaf)}
         mutated = {n: leaves[n]._as_node(trace) for n, node in inputs.items() if leaves[n]._node is not node}

@@ -51,7 +51,7 @@ class Retrace(BaseException):
 
 class SizeScope:
     def __init__(self) -> None:
-        self.is_tracing, self.revision = False, 0
+        self.is_tracing, self.has_ended, self.revision = False, False, 0
         self.symbols: dict[str, Dim] = {}
         self.interned: dict[Any, Any] = {}
         self.results: dict[Any, Any] = {}
@@ -81,11 +81,11 @@ class SizeScope:
     @contextmanager
     def tracing(self) -> Iterator[None]:
         """Let decisions on these sizes record guards, inside the `with` block."""
-        token, self.is_tracing = _tracing.set(self), True
+        token, self.is_tracing, self.has_ended = _tracing.set(self), True, False
         try:
             yield
         finally:
-            self.is_tracing = False
+            self.is_tracing, self.has_ended = False, True
             _tracing.reset(token)
             if self._retrace is not None:  # A bare `except`, or native code, may have swallowed or replaced it.
                 retrace, self._retrace = self._retrace, None
@@ -220,7 +220,11 @@ def checked_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def has_symbols() -> bool:
     """Return whether the trace in progress, if there is one, has run-time sizes."""
-    return (scope := _tracing.get()) is not None and scope.is_tracing and bool(scope.symbols)
+    return bool(symbols_of_trace())
+
+
+def symbols_of_trace() -> list[Dim]:
+    return list(scope.symbols.values()) if (scope := _tracing.get()) is not None and scope.is_tracing else []
 
 
 def pin_all(numbers: Iterable[Any]) -> None:

@@ -63,6 +63,7 @@ class Scope(Protocol):
     """The sizes of one trace. `scope.py` implements this."""
 
     is_tracing: bool
+    has_ended: bool
     # The factors and sizes that exist, by structure, so that equal ones are the same object.
     interned: dict[Any, Any]
     # The results of recent arithmetic. Divisions use the ranges, so a change to those clears it.

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gradkiln._errors import Error
-from gradkiln.jit.guards import stand_ins, trace_rules
+from gradkiln.jit.guards import exact_types, stand_ins, trace_rules
 from gradkiln.jit.guards.builder import GuardBuilder
 from gradkiln.jit.guards.bytecode import Accessor, accesses_of
 from gradkiln.jit.guards.conditions import Guards, same
@@ -172,6 +172,8 @@ class Observer:
                 self._followed.discard(frame)
                 if (code := self._codes[id(frame.f_code)]).at_return:
                     self._sources.read_at_return(frame, code)
+                if code.tests_types:
+                    exact_types.pin_tested_sizes(frame)
             elif event == "c_call":
                 self._on_native_call(frame, argument)
 
@@ -189,6 +191,7 @@ class Observer:
             always_observed = None
         has_sources = not trace_rules.is_pandas_internal(module)
         code = CodeInfo(frame.f_code, package, always_observed, trace_rules.is_import(frame), has_sources)
+        code.tests_types = package != "gradkiln" and exact_types.may_test_types(frame.f_code)
         self._codes[id(frame.f_code)] = code
         return code
 
@@ -200,6 +203,8 @@ class Observer:
                 self._muted = frame, False
             else:
                 self._followed.add(frame)
+                if code.tests_types:
+                    exact_types.pin_tested_sizes(frame)
                 if code.has_sources:
                     self.builder.in_array_library = code.package in trace_rules.ARRAY_LIBRARIES
                     self._sources.enter(frame, code)

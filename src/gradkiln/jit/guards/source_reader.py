@@ -36,6 +36,7 @@ class CodeInfo:
     always_observed: bool | None
     is_import: bool
     has_sources: bool  # This is False for pandas, whose objects are guarded whole.
+    tests_types: bool = False  # Whether it may have a test like `type(n) is int`.
     accesses: Accesses | None = None
     # The sources that are read when a call starts. Later calls repeat only those that can lead somewhere else: the
     # ones that start at a variable, and the ones with a computed key.
