@@ -229,6 +229,21 @@ def test_a_checkpoint_knows_that_the_batch_varies():
     assert resumed.pattern_for("call", ((4, 7, 5),)) == unbroken.pattern_for("call", ((4, 7, 5),))
 
 
+@pytest.mark.parametrize("kind", ["iterator", "array"])
+def test_what_cannot_be_undone_never_happens_twice(kind):
+    numbers, count = iter(range(1, 9)), np.zeros(1)
+
+    def function(x):
+        if kind == "array":
+            count[:] += 1
+        return x * (next(numbers) if kind == "iterator" else count[0].item()) * float(len(x))
+
+    compiled = gk.compile(function)
+    assert [compiled(np.ones(n))[0].item() for n in (2, 3, 5)] == [2, 6, 15]
+    with pytest.raises(gk.Error, match=r"(?s)already changed.*dynamic=False"):
+        gk.compile(function, dynamic=True)(np.ones(2))
+
+
 def test_errors_show_the_sizes_of_the_call():
     function = gk.compile(lambda x, index: x[index] + x[:1], dynamic=True)
     function(normal(5, 2), np.array([4, 0, 1]))

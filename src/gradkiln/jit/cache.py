@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gradkiln import _debug, _limits
 from gradkiln._dtypes import Array, Shape, float64
-from gradkiln._errors import SplitError, user_frame
+from gradkiln._errors import SplitError, UsageError, user_frame
 from gradkiln._lru import LruCache
 from gradkiln.graph.graph import Graph, input_node
 from gradkiln.graph.node import Node
@@ -131,8 +131,9 @@ class TraceCache:
                     break
                 for number in views:
                     classified[number] = signatures.ByIdentity(leaves[number]), None
-            # A function that is traced for every call gains nothing from run-time sizes.
-            if pattern and is_new and not (request.is_dry_run or found.guards.volatile):
+            # A function that is traced for every call gains nothing from run-time sizes, which may trace it twice.
+            is_traced_anyway = not found.replayable and (found.guards.volatile or found.guards.lasting_change())
+            if pattern and is_new and not (request.is_dry_run or is_traced_anyway):
                 history.add(kind, pattern)
             is_plain = keys and all(keys[1:]) and not found.aliases.may_alias_arrays
             is_settled = found.replayable and not (is_new and request.is_dry_run)
@@ -204,8 +205,17 @@ class TraceCache:
             traced = trace_call(trace, function, signature[0], arguments, observer, request.is_dry_run, extend, scope)
         except RecursionError as error:
             raise _limits.recursion_too_deep(f"a recursion in {self._name} goes") from error
+        except Retrace as retrace:
+            if changed := observer.guards.lasting_change():
+                raise UsageError(
+                    f"{self._name} needs a run-time size as a plain number, so it must be traced again, but it has "
+                    f"already changed {changed}.\nMake that change outside the function, or pass dynamic=False.",
+                    retrace.place,
+                ) from None
+            raise
         except Exception as error:
-            if scope is None or isinstance(error, SplitError) or _debug.enabled("strict_sizes"):
+            can_repeat = scope is not None and not observer.guards.lasting_change()
+            if not can_repeat or isinstance(error, SplitError) or _debug.enabled("strict_sizes"):
                 raise
             # Code that cannot take a run-time size still works on plain ones, and a real error then shows plain ones.
             raise _NeedsFixedShapes(f"since {type(error).__name__} was raised: {error}") from error

@@ -95,6 +95,8 @@ class Guards:
         self.volatile: str | None = None
         # This names an iterator from which the trace took items, if there is one.
         self.consumed_iterator: str | None = None
+        # The conditions on the elements of arrays, which are among the others too.
+        self.of_elements: list[tuple[str, Callable[[], bool]]] = []
         # The storages whose elements a condition reads. The program must not use others in their place.
         self.pinned: set[Any] = set()
         # The estimated nanoseconds of a whole check, and the cost and label of its costliest condition.
@@ -200,6 +202,10 @@ class Guards:
     def stale(self) -> str | None:
         """Return why the program must not run again: the volatile state, or a failed condition. Else return None."""
         return self.volatile or self.changed()
+
+    def lasting_change(self) -> str | None:
+        """Return the label of an iterator or an array that the trace has changed. Such a change cannot be undone."""
+        return self.consumed_iterator or next((label for label, holds in self.of_elements if not holds()), None)
 
     def changed_scalar(self) -> str | None:
         """Return the label of a flag, counter or string that has changed. Filling a cache does not count."""

@@ -122,7 +122,8 @@ def guard_elements(guards: Guards, array: Any, label: str, index: Any = ...) -> 
     """Guard the elements of anything that converts to an array or has a buffer. Return any objects among them."""
     read = partial(_pandas_elements, array) if is_pandas(type(array)) else partial(_elements, array, index)
     before = read()
-    guards.expect(label, lambda: same(read(), before))
+    guards.of_elements.append((label, lambda: same(read(), before)))
+    guards.expect(*guards.of_elements[-1])
     nbytes = sum(len(part) for part in before if isinstance(part, bytes))
     objects = [item for part in before if isinstance(part, tuple) for item in part]
     cost = nbytes * _NANOSECONDS_PER_BYTE + len(objects) * _NANOSECONDS_PER_OBJECT
