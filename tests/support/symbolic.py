@@ -43,18 +43,23 @@ class Traced:
         return evaluate([copies[x] for x in roots], {copies[x]: array for x, array in given.items()})
 
     def admitted_shapes(self, rng):
-        """Yield shapes that the guards admit: first with as many symbols at 1 as possible, then random ones."""
-        traced = {name: size.value for name, size in self.shapes.scope.symbols.items()}
-        for attempt in itertools.count():
-            symbols = dict(traced)
-            for name in rng.permutation(list(traced)):
-                changed = symbols | {name: int(rng.integers(1, min(traced[name], 20) * 2 + 3)) if attempt else 1}
-                if self.shapes.solve(self._shapes_at(changed)) is not None:
-                    symbols = changed
-            yield self._shapes_at(symbols)
+        return admitted_shapes(self.shapes, rng)
 
-    def _shapes_at(self, symbols):
-        return [tuple(substituted(size, symbols) for size in shape) for shape in self.shapes.shapes]
+
+def admitted_shapes(shapes, rng):
+    """Yield shapes that the guards admit: first with as many symbols at 1 as possible, then random ones."""
+
+    def shapes_at(symbols):
+        return [tuple(substituted(size, symbols) for size in shape) for shape in shapes.shapes]
+
+    traced = {name: size.value for name, size in shapes.scope.symbols.items()}
+    for attempt in itertools.count():
+        symbols = dict(traced)
+        for name in rng.permutation(list(traced)):
+            changed = symbols | {name: int(rng.integers(1, min(traced[name], 20) * 2 + 3)) if attempt else 1}
+            if shapes.solve(shapes_at(changed)) is not None:
+                symbols = changed
+        yield shapes_at(symbols)
 
 
 def trace_dynamic(function, arrays, axes=None):

@@ -4,20 +4,26 @@ A record gets the worst verdict of its samples. Each sample is compared in value
 gradient, and in the operands and buffers that it changes.
 """
 
+import copy
 import fnmatch
+import itertools
 import warnings
 from functools import cache, partial
 from unittest import mock
 
 import numpy as np
 import torch
+from symbolic import admitted_shapes
 from torch.utils import _pytree as pytree
 from torch_core_records import core, core_calls
 
 import gradkiln as gk
+from gradkiln.graph.concrete import concrete_copies
 from gradkiln.graph.interpreter import evaluate
 from gradkiln.jit import cache as jit_cache
+from gradkiln.jit.function import Specialization
 from gradkiln.runtime.program import Program
+from gradkiln.runtime.run_sizes import RunSizes
 from gradkiln.runtime.storage import Storage
 
 # From best to worst. A record is "refused" by an error of ours, and "crashes" with any other.
@@ -142,19 +148,34 @@ class _Interpreted(Program):
     def versions_read(self, phase):
         return []
 
-    def run(self, values=(), phase=0):
+    def sizes(self, symbols):
+        return RunSizes(dict(zip(self._graph.scope.symbols, symbols, strict=True)), {}, ())
+
+    def _evaluate(self, nodes, given):
+        if not self._symbols:
+            return evaluate(nodes, given)
+        copies = concrete_copies([*nodes, *given], self.sizes(self._symbols).of)
+        return evaluate([copies[x] for x in nodes], {copies[x]: array for x, array in given.items()})
+
+    def run(self, values=(), phase=0, symbols=()):
         if not phase:
             self._values = {x: np.array(v) for x, v in zip(self._inputs, values, strict=True)}
             self._values |= {x: storage.array.copy() for x, storage in self._states.items()}
+            self._symbols = symbols
             for check in self._graph.checks:
-                failed, culprit = evaluate([check.failed, check.culprit], self._values)
+                failed, culprit = self._evaluate([check.failed, check.culprit], self._values)
                 if failed:
                     raise check.make_error(int(culprit))
         results = self._graph.phases[phase]
-        arrays = evaluate(results.roots, {x: storage.array for x, storage in self._states.items()} | self._values)
+        arrays = self._evaluate(results.roots, {x: storage.array for x, storage in self._states.items()} | self._values)
         for node, array in zip(results.writes, arrays[len(results.outputs) :], strict=True):
             self._states[node].write(array)
         return [Storage.wrap(np.array(x, order="C")) for x in arrays[: len(results.outputs)]]
+
+
+def in_numpy():
+    """Inside this context, trainers and compiled functions run their graphs in the interpreter."""
+    return mock.patch.object(jit_cache, "Program", _Interpreted)
 
 
 def _loss(anchor, case, batch, upstreams):
@@ -257,20 +278,26 @@ def compare(make, compares_values=True):
 
 def compare_in_numpy(make):
     """Returns the verdict on one case, with its cause."""
-    with mock.patch.object(jit_cache, "Program", _Interpreted):
+    with in_numpy():
         return compare(make)
+
+
+def cases_of(suite, name, limit=None):
+    """Returns up to `limit` of a record's samples, each as its number and a function that makes its `Case`."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    record = SUITES[suite]()[name]
+    cases = list(
+        enumerate({"core": _core_cases, "operators": _operator_cases, "modules": _module_cases}[suite](record))
+    )
+    return cases[:: -(-len(cases) // limit) or 1] if limit else cases
 
 
 def judge(suite, name, limit=None, interpret=False):
     """Returns a record's verdict, and what caused it."""
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    record, found = SUITES[suite]()[name], []
-    cases = list(
-        enumerate({"core": _core_cases, "operators": _operator_cases, "modules": _module_cases}[suite](record))
-    )
+    cases, found = cases_of(suite, name, limit), []
     with mock.patch.object(jit_cache, "Program", _Interpreted if interpret else Program):
-        for number, make in cases[:: -(-len(cases) // limit) or 1] if limit else cases:
+        for number, make in cases:
             try:
                 outcome = compare(make, not _matches(name, _UNINITIALISED))
             except Exception as error:
@@ -279,3 +306,52 @@ def judge(suite, name, limit=None, interpret=False):
             if outcome is not None:
                 found.append((outcome[0], outcome[1] and f"sample {number}: {outcome[1]}"))
     return max(found, key=lambda x: VERDICTS.index(x[0]), default=("refused", "PyTorch runs none of its samples"))
+
+
+def compare_at_other_sizes(make, compares_values=True):
+    """Compiles a sample with `dynamic=True`, and compares it with PyTorch at sizes that its guards admit, 1 included.
+
+    Returns the number of run-time sizes that the trace has kept, or None if the sample cannot be compiled at all.
+    """
+    case = _fresh(make)
+    if case.parts:
+        return None
+    batch = case.batch | {int(n): x.detach() for n, x in case.trained.items()}
+    case.trained.clear()
+    twin, state = copy.deepcopy(case) if isinstance(case.function, torch.nn.Module) else case, torch.get_rng_state()
+    with in_numpy(), torch.no_grad(), mock.patch.object(jit_cache, "Specialization", wraps=Specialization) as made:
+        try:
+            twin(copy.deepcopy(batch))
+            compiled = gk.compile(case, dynamic=True)
+            compares_values = compares_values and torch.equal(state, torch.get_rng_state())
+            compiled(copy.deepcopy(batch))
+        except Exception:
+            return None
+        shapes = made.call_args.kwargs["shapes"]
+        for sizes in itertools.islice(
+            admitted_shapes(shapes, np.random.default_rng(0)), 3 * bool(shapes.scope.symbols)
+        ):
+            other = {n: _resized(x, shape) for (n, x), shape in zip(batch.items(), sizes, strict=True)}
+            try:
+                expected = twin(copy.deepcopy(other))
+            except (RuntimeError, ValueError, IndexError, AssertionError):  # An index may now be out of range.
+                continue
+            for ours, theirs in zip(compiled(other), expected, strict=True):
+                assert getattr(ours, "shape", None) == getattr(theirs, "shape", None), sizes
+                assert not compares_values or _error(ours, theirs) <= 10 * TOLERANCE, sizes
+    return len(shapes.scope.symbols)
+
+
+def _resized(tensor, shape):
+    """Repeat or cut a tensor along each axis. The shape of a complex one ends in a 2, which this ignores."""
+    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=False)):
+        tensor = tensor if old == new else tensor.index_select(axis, torch.arange(new) % old)
+    # PyTorch leaves the order of ties open.
+    return tensor * (1 - torch.rand(tensor.shape) / 100) if tensor.dtype == torch.float32 else tensor
+
+
+def judge_sizes(suite, name, limit=None):
+    """Returns the result of `compare_at_other_sizes` for each sample."""
+    return [
+        compare_at_other_sizes(make, not _matches(name, _UNINITIALISED)) for _, make in cases_of(suite, name, limit)
+    ]

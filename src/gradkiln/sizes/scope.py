@@ -231,7 +231,9 @@ def pin_all(numbers: Iterable[Any]) -> None:
     """Make constants of all the run-time sizes in these numbers at once. Return only if there are none."""
     if dynamic := [number for number in map(current, numbers) if isinstance(number, Symbolic)]:
         scope: Any = dynamic[0].scope
-        scope._abandon({name: scope.symbols[name].value for number in dynamic for name in number.symbols()})
+        scope._abandon(
+            {name: scope.symbols[name].value for number in dynamic for name in number.symbols()}, is_pin=True
+        )
 
 
 def current(number: Any) -> Any:

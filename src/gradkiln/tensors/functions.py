@@ -40,13 +40,16 @@ def is_tensor(obj: object) -> bool:
     return isinstance(obj, Tensor)
 
 
-def require(condition: Tensor, message: str) -> None:
-    """Stop the run, before it writes any state, unless every element is true."""
+def require(condition: Tensor, message: str, *sizes: int) -> None:
+    """Stop the run, before it writes any state, unless every element is true. `sizes` fill the message's braces."""
     place = user_place()
+
+    def error(culprit: int) -> Exception:
+        return ArgumentError(message.format(*sizes) if sizes else message, place)
 
     def check(holds: Node) -> Node:
         if holds.size:
-            active().checks.append(out_of_range(ew.cast(holds, int64), 1, 2, lambda _: ArgumentError(message, place)))
+            active().checks.append(out_of_range(ew.cast(holds, int64), 1, 2, error))
         return holds
 
     apply(check, condition)

@@ -4,11 +4,14 @@ import copy
 
 import pytest
 import torch
-from oracle import agree, run_python
+from oracle import agree, run_python, sample
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import gradkiln as gk
+from gradkiln.frontends.torch.backend import compile_graph
+from gradkiln.frontends.torch.graph_cache import GraphCache
 
 pytestmark = pytest.mark.filterwarnings("error:(gradkiln has no|a graph runs)")
 
@@ -70,6 +73,50 @@ def test_batches_of_other_sizes_modes_and_layouts():
             return [*results, model.eval()(torch.randn(1, 3, 5, 5))]
 
     same_effects(use, network())
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Lists the programs that the backend compiles."""
+    found, compile = [], GraphCache._compile
+    monkeypatch.setattr(GraphCache, "_compile", lambda *arguments: found.append(compile(*arguments)) or found[-1])
+    monkeypatch.setenv("GRADKILN_DEBUG", "strict_sizes")
+    return found
+
+
+# In each order, Dynamo by itself would make four or five graphs.
+ORDERS = [
+    [(4, 6), (3, 6), (1, 6), (1, 9), (3, 9), (4, 6), (2, 1)],
+    [(4, 6), (4, 9), (1, 9), (3, 9)],
+    [(4, 6), (1, 6), (1, 9), (3, 6), (3, 9)],
+    [(1, 6), (1, 9), (2, 9), (5, 7)],
+]
+
+
+@pytest.mark.parametrize("order", sample(ORDERS, 4))
+def test_three_programs_serve_any_order_of_shapes_before_one_backward_pass(order, programs):
+    def function(self, x):
+        rows, length, _ = x.shape
+        h = self.a(x).view(rows, length, 2, 2).transpose(1, 2).tanh() + torch.arange(length)[:, None]
+        return h.sum(2), x[:, -1], rows * length
+
+    def use(model):
+        xs = [torch.randn(*shape, 4, requires_grad=True) for shape in order]
+        results = list(map(model, xs))
+        assert [count for _, _, count in results] == [rows * length for rows, length in order]
+        sum(h.square().sum() + last.sum() for h, last, _ in results).backward()
+        return [*(y for result in results for y in result[:2]), *(x.grad for x in xs)]
+
+    same_effects(use, Function(function))
+    assert [bool(x.shapes.scope.symbols) for x in programs] == [False, True, True]
+
+
+def test_a_branch_on_a_size_is_not_served_by_the_other_branch(programs):
+    def use(model):
+        return [model(torch.randn(rows, 4)) for rows in (2, 3, 7, 1, 8, 4)]
+
+    same_effects(use, Function(lambda self, x: x.flatten()[: 3 if len(x) == 1 else 2 if len(x) > 5 else len(x)] * 2))
+    assert len(programs) == 4
 
 
 def test_an_unused_result_gives_no_gradient():
@@ -134,6 +181,29 @@ def test_a_graph_that_cannot_be_compiled_runs_in_pytorch():
     model = Function(lambda self, x: self.a(x)[x > 0])
     with pytest.warns(RuntimeWarning, match="a graph runs in PyTorch"):
         same_effects(lambda model: [model(torch.randn(3, 4))], model, fullgraph=True)
+
+
+def test_a_write_to_aliased_inputs_runs_in_pytorch():
+    def function(self, x, y):
+        x.mul_(2)
+        return self.a(y)
+
+    def use(model):
+        x = torch.randn(4, 4)
+        return model(x[:3], x[1:]), x
+
+    with pytest.warns(RuntimeWarning, match="in PyTorch.* shares its memory with another"):
+        same_effects(use, Function(function))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a driver")
+def test_tensors_on_a_card_that_gradkiln_cannot_reach_run_in_pytorch():
+    with FakeTensorMode():
+        on_card = torch.empty(3, device="cuda:0")
+    graph = torch.fx.symbolic_trace(lambda x: (x + 1,))
+    with pytest.warns(RuntimeWarning, match="(?i)a graph runs in PyTorch.*cuda"):
+        run = compile_graph(graph, [on_card])
+    assert run(torch.ones(3))[0].tolist() == [2, 2, 2]
 
 
 def test_options_that_mean_nothing_are_refused():

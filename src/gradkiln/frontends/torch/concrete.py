@@ -15,6 +15,7 @@ from gradkiln.ops.constants import Fill
 from gradkiln.ops.random import Uniform
 from gradkiln.ops.views import Identity, Reshape
 from gradkiln.runtime.storage import Storage
+from gradkiln.sizes.dims import is_one
 from gradkiln.sizes.evaluation import with_numbers
 from gradkiln.sizes.scope import has_symbols, pin_all
 from gradkiln.tensors.context import active
@@ -85,7 +86,7 @@ def _from_state(node: Node, storages: dict[Node, Storage]) -> Array:
 def _compared_draw(node: Node) -> Node | None:
     """Return the single uniform draw that `node` compares with a number, as in `rand([]) < p`, if that is all."""
     node = _unwrapped(node)
-    if node.size != 1 or node.op not in (ew.less, ew.less_equal):
+    if not is_one(node.size) or node.op not in (ew.less, ew.less_equal):
         return None
     others = [x for x in map(_unwrapped, node.inputs) if not isinstance(x.op, Fill)]
     return others[0] if len(others) == 1 and isinstance(others[0].op, Uniform) else None

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 
 from gradkiln.frontends.torch.layouts import Layout
+from gradkiln.frontends.torch.sizes.nodes import to_symbolic
+from gradkiln.ops.promotion import common_shape
+from gradkiln.sizes.dims import same_shape
 
 aten = torch.ops.aten
 
@@ -26,6 +29,11 @@ def _as_strided_scatter(
 def _tensor_split(x: torch.Tensor, places: torch.Tensor, dim: int = 0) -> Any:
     """Read the places one by one, which works if they are known. PyTorch's definition reads their memory."""
     return x.tensor_split([int(place) for place in places] if places.ndim else int(places), dim)
+
+
+def _broadcast_tensors(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    shape = common_shape("broadcast_tensors", [Layout.of(x).shape for x in tensors])
+    return [x if same_shape(Layout.of(x).shape, shape) else x.expand([*map(to_symbolic, shape)]) for x in tensors]
 
 
 def _with_bias(gates: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -55,4 +63,9 @@ DEFINITIONS: dict[Any, Callable[..., Any]] = {
     aten.as_strided_scatter.default: _as_strided_scatter,
     aten.polygamma_.default: lambda x, n: x.copy_(x.polygamma(n)),  # Its functional form takes n first.
     aten.tensor_split.tensor_indices_or_sections: _tensor_split,
+}
+# PyTorch's own definitions of these would make constants of run-time sizes, or guard that they are not 1.
+DYNAMIC_DEFINITIONS: dict[Any, Callable[..., Any]] = {
+    aten.broadcast_tensors.default: _broadcast_tensors,
+    aten.unsafe_chunk.default: lambda x, chunks, dim=0: x.unsafe_split(-(-x.shape[dim] // chunks), dim),
 }

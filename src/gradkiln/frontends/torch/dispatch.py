@@ -15,13 +15,13 @@ from torch._decomp import decomposition_table
 from gradkiln._errors import DTypeError, ShapeError, UsageError
 from gradkiln.frontends.torch import autocast, concrete, rules as rules, schemas
 from gradkiln.frontends.torch.concrete import DataDependenceError
-from gradkiln.frontends.torch.definitions import DEFINITIONS
-from gradkiln.frontends.torch.host_operators import lower_to_host, name_of
+from gradkiln.frontends.torch.definitions import DEFINITIONS, DYNAMIC_DEFINITIONS
+from gradkiln.frontends.torch.host_operators import fixed_layouts, lower_to_host, name_of
 from gradkiln.frontends.torch.keys import OwnKeys, last_reseeding, require_repeatable
 from gradkiln.frontends.torch.layouts import Layout, items_of, map_nested, result_device, result_layouts
 from gradkiln.frontends.torch.registry import Rule, rule_for
 from gradkiln.frontends.torch.results import conformed
-from gradkiln.frontends.torch.sizes.calls import ExactCall, dynamic_call, pin_sizes
+from gradkiln.frontends.torch.sizes.calls import ExactCall, dynamic_call, has_dynamic_sizes, host_layouts, pin_sizes
 from gradkiln.frontends.torch.sizes.copies import AssumedCopies
 from gradkiln.frontends.torch.sizes.nodes import from_symbolic
 from gradkiln.frontends.torch.strided import StrideReads, strided_view
@@ -157,6 +157,8 @@ class Dispatcher:
     def _by_definition(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op in DEFINITIONS:
             return self._decomposed(op, DEFINITIONS[op], args, kwargs)
+        if op in DYNAMIC_DEFINITIONS and has_dynamic_sizes(args):
+            return self._decomposed(op, DYNAMIC_DEFINITIONS[op], args, kwargs)
         if not schemas.is_composite(op):
             return NotImplemented
         call = partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
@@ -243,9 +245,11 @@ class Dispatcher:
             self._outer.pop()
 
     def _on_host(self, op: Any, args: Any, kwargs: Any) -> Any:
-        pin_sizes((args, kwargs))
+        layouts = (
+            host_layouts(op, args, kwargs) if has_dynamic_sizes((args, kwargs)) else fixed_layouts(op, args, kwargs)
+        )
         self._tracer.report_host_call(name_of(self._outer[0] if self._outer else op), name_of(op))
-        return lower_to_host(op, args, kwargs, self._tracer.value_of)
+        return lower_to_host(op, args, kwargs, layouts, self._tracer.value_of)
 
 
 def _is_complex(nested: Any) -> bool:

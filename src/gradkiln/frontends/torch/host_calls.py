@@ -15,10 +15,13 @@ from gradkiln.frontends.torch import autocast
 from gradkiln.frontends.torch.layouts import ResultSpec
 from gradkiln.graph.node import Node
 from gradkiln.ops.bits import reinterpret
+from gradkiln.ops.constants import fill
 from gradkiln.ops.elementwise import cast
 from gradkiln.ops.host_call import host_call
 from gradkiln.ops.indexing import out_of_range
 from gradkiln.ops.views import reshape, take_range
+from gradkiln.sizes.dims import is_dynamic
+from gradkiln.sizes.ranges import counted
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor
 from gradkiln.tensors.torch_memory import array_of, torch_view
@@ -43,14 +46,13 @@ class _HostCall(Function):
         dtype = dtypes.pop() if len(dtypes) == 1 else int64
         size = sum(math.prod(result.shape) for result in results)
         run = partial(_run, ctx.name, ctx.function, results, dtype)
-        packed = host_call(ctx.name, run, [x._as_node(trace) for x in ctx.operands], (size + 1,), dtype)
+        lengths = [fill(n, (), int64) for result in results for n in result.shape if is_dynamic(n)]
+        packed = host_call(ctx.name, run, [*lengths, *(x._as_node(trace) for x in ctx.operands)], (size + 1,), dtype)
         # Checking the zero makes the call precede all writes to state, so an error in it leaves the model unchanged.
-        trace.checks.append(
-            out_of_range(cast(take_range(packed, 0, range(size, size + 1)), int64), 0, 1, AssertionError)
-        )
+        trace.checks.append(out_of_range(cast(take_range(packed, 0, counted(size, 1)), int64), 0, 1, AssertionError))
         tensors, start = [], 0
         for result in results:
-            part = take_range(packed, 0, range(start, start + math.prod(result.shape)))
+            part = take_range(packed, 0, counted(start, math.prod(result.shape)))
             tensors.append(Tensor._from_node(trace, reshape(_unpacked(part, result.dtype), result.shape)))
             start += part.size
         return tensors
@@ -86,10 +88,13 @@ def _gradients(
 
 
 def _run(name: str, function: HostFunction, results: Sequence[ResultSpec], dtype: DType, arrays: list[Array]) -> Array:
+    """The arrays are the value of each run-time size in the shapes of the results, and then the operands."""
+    remaining = iter(arrays)
+    shapes = [tuple(int(next(remaining)) if is_dynamic(n) else n for n in result.shape) for result in results]
     with torch.inference_mode(False), autocast.set_to(autocast.OFF), torch.no_grad():
         # The copies are row-major and writable, and the operator is free to keep them.
-        found = [array_of(x.to_dense()) for x in function([torch_view(np.array(x, order="C")) for x in arrays])]
-    if [x.shape for x in found] != [result.shape for result in results]:
+        found = [array_of(x.to_dense()) for x in function([torch_view(np.array(x, order="C")) for x in remaining])]
+    if [x.shape for x in found] != shapes:
         raise UsageError(
             f"the shape of what {name} returns depends on the values that it is given, so it cannot be compiled.\n"
             'Use torch.compile(model, backend="gradkiln"), which runs such code in PyTorch.'

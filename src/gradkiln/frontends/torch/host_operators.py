@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 
+from gradkiln._dtypes import float64, int64
 from gradkiln.frontends.torch import schemas
 from gradkiln.frontends.torch.host_calls import run_on_host
 from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, result_device, result_layouts
+from gradkiln.frontends.torch.sizes.nodes import from_symbolic
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
+from gradkiln.sizes.symbolic import Symbolic
 from gradkiln.tensors.context import active
-from gradkiln.tensors.tensor import apply
+from gradkiln.tensors.creation import full
+from gradkiln.tensors.tensor import Tensor, apply
 
 # PyTorch has no class for the error that an operator lacks a meta kernel, so it is known by these words.
 _NO_SHAPE_RULE = ("fake impl", "meta kernel", "Meta kernel", "'Meta' backend", "with Meta tensors")
@@ -22,11 +26,16 @@ def name_of(op: Any) -> str:
     return f"{op.namespace}.{op.overloadpacket.__name__}"
 
 
-def lower_to_host(op: Any, args: Any, kwargs: Any, value_of: Callable[[torch.Tensor], TracedValue]) -> Any:
+def lower_to_host(
+    op: Any, args: Any, kwargs: Any, layouts: Any, value_of: Callable[[torch.Tensor], TracedValue]
+) -> Any:
+    args, kwargs = map_nested(from_symbolic, (args, kwargs))
     written = items_of(torch.Tensor, schemas.written_arguments(op, args, kwargs))
-    layouts = _host_layouts(op, args, kwargs)
     template = map_nested(lambda x: Layout.of(x) if isinstance(x, torch.Tensor) else x, (args, kwargs))
-    operands = [value_of(x).tensor for x in items_of(torch.Tensor, (args, kwargs))]
+    operands = [
+        value_of(x).tensor if isinstance(x, torch.Tensor) else _as_operand(x)
+        for x in items_of((torch.Tensor, Symbolic), (args, kwargs))
+    ]
     # The gradient runs the operator again, so any that may draw gets a seed that makes both runs agree.
     if is_seeded := torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
         operands.append(apply(active().random_key))
@@ -38,7 +47,11 @@ def lower_to_host(op: Any, args: Any, kwargs: Any, value_of: Callable[[torch.Ten
     return schemas.with_written_returned(op, args, kwargs, returned)
 
 
-def _host_layouts(op: Any, args: Any, kwargs: Any) -> Any:
+def _as_operand(number: Any) -> Tensor:
+    return full((), number, dtype=int64 if isinstance(number, int) else float64)
+
+
+def fixed_layouts(op: Any, args: Any, kwargs: Any) -> Any:
     """Return the layouts of an operator's results. If it has no meta kernel, they come from a call on zeros."""
     try:
         layouts = result_layouts(op, args, kwargs)
@@ -60,6 +73,8 @@ def _call_in_torch(op: Any, template: Any, is_seeded: bool, tensors: list[torch.
     remaining = iter(tensors)
 
     def filled(x: Any) -> Any:
+        if isinstance(x, Symbolic):
+            return next(remaining).item()
         if not isinstance(x, Layout):
             return None if isinstance(x, torch.Generator) else x
         tensor = torch.view_as_complex(next(remaining)) if x.dtype.is_complex else next(remaining)

@@ -263,6 +263,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     _Tensor.register_hook: gradients.register_hook,
     torch.autograd.grad: gradients.grad,
     torch._pack_padded_sequence: packing.pack,
+    _Tensor.size: packing.size_of,
     _Tensor.backward: partial(_refuse, "backward()", _BACKWARD),
     torch.autograd.backward: partial(_refuse, "backward()", _BACKWARD),
     _Tensor.retain_grad: partial(_refuse, "retain_grad()", _BACKWARD),

@@ -31,7 +31,9 @@ def length(value: Any, /) -> int:
 
 def square_root(value: Any, /) -> float:
     value = current(value)
-    return value**0.5 if isinstance(value, Symbolic) and value >= 0 else _sqrt(value)
+    # Of PyTorch's symbolic numbers, only those of our traces pass for Python's.
+    is_torch_size = isinstance(value, int | float) and any(is_from_torch(value, x) for x in ("SymInt", "SymFloat"))
+    return value**0.5 if (is_torch_size or isinstance(value, Symbolic)) and value >= 0 else _sqrt(value)
 
 
 class StandIn(NamedTuple):

@@ -14,7 +14,7 @@ from gradkiln._dtypes import DType, Shape
 from gradkiln.frontends.torch import schemas
 from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, meta_layouts, result_device
 from gradkiln.frontends.torch.registry import entry_for
-from gradkiln.frontends.torch.sizes.nodes import from_symbolic
+from gradkiln.frontends.torch.sizes.nodes import from_symbolic, to_symbolic
 from gradkiln.frontends.torch.sizes.samples import sampled
 from gradkiln.frontends.torch.sizes.shapes import SHAPES
 from gradkiln.frontends.torch.sizes.views import VIEWS
@@ -31,6 +31,10 @@ def _described(value: Any) -> Any:
 def _numbers_in(described: Any) -> list[Any]:
     parts = (x.numbers if isinstance(x, Layout) else [x] for x in items_of((Layout, Symbolic), described))
     return [number for part in parts for number in part if isinstance(number, Symbolic)]
+
+
+def has_dynamic_sizes(arguments: Any) -> bool:
+    return has_symbols() and bool(_numbers_in(map_nested(_described, arguments)))
 
 
 def pin_sizes(arguments: Any) -> None:
@@ -107,9 +111,7 @@ class _LazySpec:
 
 def _agree(found: Any, layouts: Any) -> bool:
     if isinstance(layouts, Layout):
-        if found is None:  # Only PyTorch's own backward pass reads this result.
-            return layouts.shape in ((), (0,))
-        return not layouts.is_view and tuple(map(sampled, found.shape)) == layouts.shape
+        return found is None or (not layouts.is_view and tuple(map(sampled, found.shape)) == layouts.shape)
     if isinstance(layouts, list | tuple):
         return len(found) == len(layouts) and all(map(_agree, found, layouts))
     return layouts is None and found is None
@@ -118,9 +120,34 @@ def _agree(found: Any, layouts: Any) -> bool:
 def _fitted(found: Any, layouts: Any) -> Any:
     if isinstance(layouts, list | tuple) and not isinstance(layouts, Layout):
         return type(layouts)(map(_fitted, found, layouts))
+    if found is None and layouts is not None and layouts.shape:  # Only PyTorch's own backward pass reads this result.
+        return Layout.dense((0,), layouts.dtype, layouts.device)
     if found is None or not is_dynamic(*found.shape):
         return layouts
     return Layout.dense(found.shape, layouts.dtype, layouts.device, layouts.axes_by_stride)
+
+
+def host_layouts(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the result layouts of an operator without a rule, or pin its sizes. Many meta kernels take `SymInt`s."""
+
+    def on_meta(x: Any) -> Any:
+        if isinstance(x, Layout):
+            return torch.empty_strided(*x.with_numbers(to_symbolic)[:2], dtype=x.dtype, device="meta")
+        return torch.device("meta") if isinstance(x, torch.device) else to_symbolic(x)
+
+    def shaped(x: Any) -> Any:
+        is_tensor = isinstance(x, torch.Tensor)
+        return Layout.dense(tuple(map(from_symbolic, x.shape)), x.dtype, x.device) if is_tensor else x
+
+    described = map_nested(_described, (list(args), dict(kwargs)))
+    with suppress(Exception):
+        positional, named = map_nested(on_meta, described)
+        # Native code that needs plain sizes asks for them by operators such as `aten.size`, which give no tensor.
+        if items_of(torch.Tensor, positional) and items_of(
+            Layout, found := map_nested(shaped, op(*positional, **named))
+        ):
+            return SampledCall(op, described, result_device(args, kwargs)).layouts_for(found)
+    return pin_sizes((args, kwargs))
 
 
 def dynamic_call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ExactCall | None:

@@ -35,6 +35,7 @@ _BY_NAMES: dict[str, Callable[..., Sequence[int]]] = {
     "scalar_tensor": lambda value: (),
     "randint": lambda *operands: operands[-1],
     "arange": _arange,
+    "multi_margin_loss": lambda x, target, *options: () if options[-1] else target.shape,
     "normal": _normal,
     "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": _resized,
     "_upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec _upsample_nearest_exact3d.vec": _resized,
