@@ -73,7 +73,7 @@ class _CompiledGraph:
         self._numbers = {n for n, node in inputs if node.users and all(x.target == "item" for x in node.users)}
 
     def __call__(self, *given: Any) -> Any:
-        known = [Known(x.item()) if n in self._numbers and _is_number(x) else x for n, x in enumerate(given)]
+        known: list[Any] = [Known(x.item()) if n in self._numbers and _is_number(x) else x for n, x in enumerate(given)]
         key, args = (torch.is_grad_enabled(), global_modes(), *map(_key, known)), [known[n] for n in self._graph.inputs]
         if (call := self._calls.get(key)) is None or not call.is_current(args):
             if (call := self._prepare(given, args)) is None:
@@ -142,7 +142,7 @@ def _key(x: Any) -> Hashable:
 def _key_without_sizes(x: Any) -> Hashable:
     if not isinstance(x, torch.Tensor):
         return _key(x)
-    kind = torch.Tensor if type(x) is torch.nn.Parameter else type(x)
+    kind: Any = torch.Tensor if type(x) is torch.nn.Parameter else type(x)
     return kind, x.layout, x.is_nested, x.ndim, x.dtype, x.device, x.requires_grad
 
 

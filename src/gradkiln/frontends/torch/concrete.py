@@ -1,7 +1,6 @@
 """Gives Python the value of a traced tensor, where that does not depend on the batch."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from gradkiln.ops.views import Identity, Reshape
 from gradkiln.runtime.storage import Storage
 from gradkiln.sizes.dims import is_one
 from gradkiln.sizes.evaluation import with_numbers
-from gradkiln.sizes.scope import has_symbols, pin_all
+from gradkiln.sizes.scope import has_symbols
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor
 
@@ -73,10 +72,9 @@ def concrete(tensor: Tensor, problem: str = BRANCH) -> Array:
 
 def _pin_sizes_under(node: Node) -> None:
     """Make constants of the run-time sizes that a value depends on, unless it also depends on the batch's elements."""
-    nodes, numbers, states = list(ancestors([node])), list[Any](), set(active().states.values())
+    nodes, states = list(ancestors([node])), set(active().states.values())
     if all(x in states for x in nodes if isinstance(x.op, Input)):
-        with_numbers(tuple((x.shape, x.op) for x in nodes), lambda number: numbers.append(number) or number)  # type: ignore[func-returns-value]
-        pin_all(numbers)
+        with_numbers(tuple((x.shape, x.op) for x in nodes), lambda number: number.needed())
 
 
 def _from_state(node: Node, storages: dict[Node, Storage]) -> Array:

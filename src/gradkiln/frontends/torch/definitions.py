@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gradkiln.frontends.torch.layouts import Layout
-from gradkiln.frontends.torch.sizes.nodes import to_symbolic
+from gradkiln.frontends.torch.symints.nodes import to_symbolic
 from gradkiln.ops.promotion import common_shape
 from gradkiln.sizes.dims import same_shape
 

@@ -23,8 +23,8 @@ from gradkiln.frontends.torch.registry import Rule, rule_for
 from gradkiln.frontends.torch.results import conformed
 from gradkiln.frontends.torch.sizes.calls import ExactCall, dynamic_call, has_dynamic_sizes, host_layouts, pin_sizes
 from gradkiln.frontends.torch.sizes.copies import AssumedCopies
-from gradkiln.frontends.torch.sizes.nodes import from_symbolic
 from gradkiln.frontends.torch.strided import StrideReads, strided_view
+from gradkiln.frontends.torch.symints.nodes import from_symbolic
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.ops.constants import given_constant
 from gradkiln.sizes.scope import has_symbols, pin_all

@@ -172,10 +172,10 @@ class DynamoGraph:
                 break
             if node.op in ("get_attr", "call_module"):
                 target = operator.attrgetter(target)(module)
+            if node.op == "get_attr":
+                target, args = _identity, (target,)
             operands[node] = _Operand(len(operands))
-            instructions.append(
-                _Instruction(*((_identity, (target,)) if node.op == "get_attr" else (target, args)), kwargs)
-            )
+            instructions.append(_Instruction(target, args, kwargs))
         return Template(repr((len(inputs), map_aggregate((instructions, results), _text_of))), instructions, results)
 
     def shapes_of(self, given: Sequence[Any]) -> list[Shape]:

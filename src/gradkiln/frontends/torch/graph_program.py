@@ -18,8 +18,8 @@ from gradkiln.frontends.torch.dynamo_graph import Template
 from gradkiln.frontends.torch.keys import global_keys
 from gradkiln.frontends.torch.layouts import Layout, map_nested
 from gradkiln.frontends.torch.sizes.arrangements import Arrangement
-from gradkiln.frontends.torch.sizes.nodes import from_symbolic
-from gradkiln.frontends.torch.sizes.numbers import for_user
+from gradkiln.frontends.torch.symints.nodes import from_symbolic
+from gradkiln.frontends.torch.symints.numbers import for_user
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.frontends.torch.tracer import Tracer
 from gradkiln.graph.graph import Graph, Input, Phase, input_node

@@ -11,7 +11,7 @@ from gradkiln._dtypes import float64, int64
 from gradkiln.frontends.torch import schemas
 from gradkiln.frontends.torch.host_calls import run_on_host
 from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, result_device, result_layouts
-from gradkiln.frontends.torch.sizes.nodes import from_symbolic
+from gradkiln.frontends.torch.symints.nodes import from_symbolic
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.sizes.symbolic import Symbolic
 from gradkiln.tensors.context import active

@@ -12,7 +12,7 @@ import torch
 from gradkiln._dtypes import DType, Shape
 from gradkiln._lru import LruCache
 from gradkiln.frontends.torch.schemas import takes_keyword
-from gradkiln.frontends.torch.sizes.samples import sampled
+from gradkiln.frontends.torch.symints.samples import sampled
 from gradkiln.loops.index import dense_strides
 from gradkiln.sizes.dims import is_one, same
 from gradkiln.tensors.torch_memory import CPU, our_dtype, require_supported_device

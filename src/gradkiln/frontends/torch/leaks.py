@@ -10,7 +10,7 @@ import torch
 
 from gradkiln._errors import UsageError
 from gradkiln.frontends.torch import concrete
-from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES, from_symbolic
+from gradkiln.frontends.torch.symints.nodes import SYMBOLIC_TYPES, from_symbolic
 from gradkiln.frontends.torch.traced_tensor import TracedTensor
 from gradkiln.jit.guards.conditions import is_scalar
 from gradkiln.jit.guards.memos import MEMOIZED

@@ -16,8 +16,8 @@ from gradkiln.frontends.torch.concrete import DataDependenceError, concrete
 from gradkiln.frontends.torch.gradients import Tracing
 from gradkiln.frontends.torch.layouts import items_of, map_nested
 from gradkiln.frontends.torch.rules.recurrent import BAD_LENGTHS, KINDS, run_layers
-from gradkiln.frontends.torch.sizes.nodes import from_symbolic
-from gradkiln.frontends.torch.sizes.numbers import for_user
+from gradkiln.frontends.torch.symints.nodes import from_symbolic
+from gradkiln.frontends.torch.symints.numbers import for_user
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.nn import functional as F
 from gradkiln.sizes.dims import as_dim

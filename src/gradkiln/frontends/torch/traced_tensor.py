@@ -9,7 +9,7 @@ import torch
 
 from gradkiln._errors import UsageError
 from gradkiln.frontends.torch.layouts import Layout
-from gradkiln.frontends.torch.sizes.nodes import to_symbolic
+from gradkiln.frontends.torch.symints.nodes import to_symbolic
 from gradkiln.sizes.dims import is_dynamic
 from gradkiln.sizes.scope import has_symbols
 from gradkiln.tensors.tensor import Tensor

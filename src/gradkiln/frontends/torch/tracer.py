@@ -22,9 +22,9 @@ from gradkiln.frontends.torch.keys import global_keys
 from gradkiln.frontends.torch.layouts import items_of, map_nested
 from gradkiln.frontends.torch.modes import has_custom_saving, modes_for_tracing, script_guard
 from gradkiln.frontends.torch.sizes.calls import pin_sizes
-from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES
-from gradkiln.frontends.torch.sizes.numbers import for_user
 from gradkiln.frontends.torch.state import TorchState
+from gradkiln.frontends.torch.symints.nodes import SYMBOLIC_TYPES
+from gradkiln.frontends.torch.symints.numbers import for_user
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.sizes.scope import has_symbols
 from gradkiln.tensors.context import Trace, gradient_mode, recording

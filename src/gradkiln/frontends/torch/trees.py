@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradkiln._errors import DTypeError
-from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES, from_symbolic
+from gradkiln.frontends.torch.symints.nodes import SYMBOLIC_TYPES, from_symbolic
 from gradkiln.jit import pytree
 from gradkiln.jit.pytree import Static
 from gradkiln.jit.signatures import ByIdentity

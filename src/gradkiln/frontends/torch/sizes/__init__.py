@@ -1,1 +1,1 @@
-"""Run-time sizes in PyTorch code: how PyTorch and its users see them, and the layouts of results that have them."""
+"""The layouts of arguments and results that have run-time sizes."""

@@ -14,10 +14,10 @@ from gradkiln._dtypes import DType, Shape
 from gradkiln.frontends.torch import schemas
 from gradkiln.frontends.torch.layouts import Layout, ResultSpec, items_of, map_nested, meta_layouts, result_device
 from gradkiln.frontends.torch.registry import entry_for
-from gradkiln.frontends.torch.sizes.nodes import from_symbolic, to_symbolic
-from gradkiln.frontends.torch.sizes.samples import sampled
 from gradkiln.frontends.torch.sizes.shapes import SHAPES
 from gradkiln.frontends.torch.sizes.views import VIEWS
+from gradkiln.frontends.torch.symints.nodes import from_symbolic, to_symbolic
+from gradkiln.frontends.torch.symints.samples import sampled
 from gradkiln.sizes.dims import is_dynamic
 from gradkiln.sizes.scope import has_symbols, pin_all
 from gradkiln.sizes.symbolic import Symbolic, traced_value
@@ -70,7 +70,8 @@ class SampledCall(ExactCall):
         def plain(x: Any) -> Any:
             return x.with_numbers(value_of) if isinstance(x, Layout) else value_of(x)
 
-        return meta_layouts(self._op, *map_nested(plain, self._described), self._device)
+        args, kwargs = map_nested(plain, self._described)
+        return meta_layouts(self._op, args, kwargs, self._device)
 
     def _sampled_layouts(self) -> Any:
         with suppress(Exception):

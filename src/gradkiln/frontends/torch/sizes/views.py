@@ -65,7 +65,8 @@ def _unsafe_view(x: Layout, sizes: Sequence[int]) -> Layout:
 
 def _squeeze(x: Layout, dims: int | Sequence[int] | None = None) -> Layout:
     rank = len(x.shape)
-    named = range(rank) if dims is None else [wrap_axis(dim, rank) for dim in ([dims] if type(dims) is int else dims)]  # type: ignore[union-attr]
+    dims = range(rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    named = [wrap_axis(dim, rank) for dim in dims]
     return _with_axes(x, [axis for n, axis in enumerate(_axes(x)) if n not in named or axis[0] != 1])
 
 

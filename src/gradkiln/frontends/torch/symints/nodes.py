@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from gradkiln.frontends.torch.sizes.samples import RELATIONS, sampled
+from gradkiln.frontends.torch.symints.samples import RELATIONS, sampled
 from gradkiln.sizes.dims import larger, lower_bound, smaller, upper_bound
 from gradkiln.sizes.scope import current
 from gradkiln.sizes.symbolic import Symbolic, traced_value
@@ -200,8 +200,8 @@ class Number(_Node):
     truediv = int_truediv = float_truediv = _computed(operator.truediv)
     floordiv = int_floordiv = _computed(operator.floordiv)
     pow = float_pow = pow_by_natural = _computed(operator.pow)
-    neg, pos, abs = map(_computed, (operator.neg, operator.pos, operator.abs))
-    floor, ceil, trunc = map(_computed, (math.floor, math.ceil, math.trunc))
+    neg, pos, abs = _computed(operator.neg), _computed(operator.pos), _computed(operator.abs)
+    floor, ceil, trunc = _computed(math.floor), _computed(math.ceil), _computed(math.trunc)
     sym_float, sym_sqrt = _computed(lambda x: x * 1.0), _computed(lambda x: x**0.5)
     sym_min, sym_max = _extreme(smaller, min), _extreme(larger, max)
     eq, ne, lt, le, gt, ge = map(_comparison, ("==", "!=", "<", "<=", ">", ">="))

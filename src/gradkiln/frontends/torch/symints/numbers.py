@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradkiln.frontends.torch.sizes.nodes import SYMBOLIC_TYPES, Number, from_symbolic
+from gradkiln.frontends.torch.symints.nodes import SYMBOLIC_TYPES, Number, from_symbolic
 from gradkiln.sizes.symbolic import Symbolic
 
 # Sizes take what this module does with them as the user's own doing, which keeps the symbol of a split batch.
@@ -42,11 +42,11 @@ def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
 class _PassesForNumber:
     node: Number
 
-    __hash__, __repr__, __str__, __format__ = map(_on_value, (hash, repr, str, format))  # type: ignore[assignment]
+    __hash__, __repr__, __str__, __format__ = map(_on_value, (hash, repr, str, format))
     __int__, __float__, __complex__ = map(_on_value, (int, float, complex))
     __array__ = _on_value(np.array)
-    __floor__, __ceil__, __trunc__ = map(_delegated, (math.floor, math.ceil, math.trunc))
-    __bool__, __round__, __divmod__ = map(_delegated, (bool, round, divmod))
+    __floor__, __ceil__, __trunc__ = _delegated(math.floor), _delegated(math.ceil), _delegated(math.trunc)
+    __bool__, __round__, __divmod__ = _delegated(bool), _delegated(round), _delegated(divmod)
     __rdivmod__ = _delegated(divmod, swap=True)
     __sym_float__ = _delegated(lambda x: x * 1.0)
     __sym_max__ = _delegated(lambda a, b: Number(a).sym_max(Number(b)).number)
@@ -78,12 +78,12 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "
 
 
 class DynamicInt(_PassesForNumber, torch.SymInt):
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
     __index__ = _on_value(int)
 
 
 class DynamicFloat(_PassesForNumber, torch.SymFloat):
-    __class__ = property(lambda self: float)  # type: ignore[assignment]
+    __class__ = property(lambda self: float)
     is_integer, as_integer_ratio, hex = map(_on_value, (float.is_integer, float.as_integer_ratio, float.hex))
 
 

@@ -1,0 +1,1 @@
+"""Run-time sizes as PyTorch and its users see them."""
