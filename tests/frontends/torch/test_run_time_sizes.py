@@ -119,6 +119,7 @@ def compilations_to_run(function, shapes=((3, 5), (4, 2), (1, 6), (2, 1), (1, 1)
                 agree(got, expected, what=str(shape))
             else:
                 assert got == expected, shape
+    assert not torch.compiler.is_compiling() and torch.is_grad_enabled()
     return compiled.compilations
 
 
@@ -224,6 +225,13 @@ NEED_GUARDS = {
 @pytest.mark.parametrize("name", NEED_GUARDS)
 def test_code_that_needs_a_size_gets_that_of_its_call(name):
     assert compilations_to_run(NEED_GUARDS[name]) > 1
+
+
+def test_an_abandoned_trace_leaves_dynamo_on():
+    compilations_to_run(lambda self, x: x * torch.compiler.is_compiling() * 0 * len(x), [(2, 3)])
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(1))
+    assert graphs
 
 
 @torch.library.custom_op("run_time_sizes::stretched", mutates_args=())

@@ -140,7 +140,8 @@ class Observer:
 
     def restore(self) -> None:
         """End a trace that is to be repeated, and undo its assignments to the objects that it has reached."""
-        holders = list(holders_in(self.builder.objects))
+        # PyTorch's globals were first seen in the modes that the front end sets for a trace, and has already reset.
+        holders = [x for x in holders_in(self.builder.objects) if not _holds_torch_globals(x.owner)]
         with suppress(Error):
             self.finish(undo=True)
         for holder in holders:
@@ -271,6 +272,12 @@ class Observer:
 def _caller_of(frame: FrameType) -> FrameType | None:
     caller = frame.f_back
     return caller.f_back if caller and caller.f_code is stand_ins.length.__code__ else caller
+
+
+def _holds_torch_globals(owner: Any) -> bool:
+    """Return whether an object is one of PyTorch's classes, or the dict of one of its modules."""
+    name = owner.get("__name__") if type(owner) is dict else owner.__module__ if issubclass(type(owner), type) else None
+    return type(name) is str and package_of(name) == "torch"
 
 
 def _still_returns(function: Callable[[], Any], value: Any) -> bool:
