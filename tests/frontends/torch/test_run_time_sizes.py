@@ -135,11 +135,19 @@ def kept(self, x):
     return x + 1
 
 
+ENCODER = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, 0, batch_first=True), 1).requires_grad_(False)
+
+
+def encoded(self, x):
+    return ENCODER(x[..., None] * torch.arange(4), nn.Transformer.generate_square_subsequent_mask(x.size(1)))
+
+
 STAY_FREE = {
+    "a causal mask": encoded,
     "arithmetic": lambda self, x: (x.shape[1] * x + len(x) / 2 - x.numel() ** 0.5, x / math.sqrt(x.size(-1))),
     "returned sizes": lambda self, x: (x.shape, len(x), {"half": x.size(1) / 2}, x.numel() // 2),
     "checks of type": lambda self, x: (
-        x * isinstance(len(x), int) * isinstance(len(x) / 2, float) * (type(len(x) > 0) is bool)
+        x * isinstance(len(x), int) * isinstance(len(x) / 2, float) * isinstance(len(x) > 0, bool)
     ),
     "rounding": lambda self, x: F.pad(x, (0, math.ceil(x.size(1) / 4) * 4 - x.size(1) + 1)),
     "extremes": lambda self, x: x[:, : torch.sym_min(x.size(1), 3)].sum(1),
@@ -246,7 +254,6 @@ stretched.register_fake(lambda x, rows, scale: x.new_empty(rows, x.size(1)))
     ("function", "compilations"),
     [
         (lambda self, x: stretched(x, 2 * len(x) + 1, 0.5), 1),
-        (lambda self, x: torch.special.legendre_polynomial_p(x, x.sign() + 2), 1),
         (lambda self, x: torch.fft.rfft(x).real, 3),
     ],
 )

@@ -1,6 +1,7 @@
 """Gives Python the value of a traced tensor, where that does not depend on the batch."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from gradkiln.ops.views import Identity, Reshape
 from gradkiln.runtime.storage import Storage
 from gradkiln.sizes.dims import is_one
 from gradkiln.sizes.evaluation import with_numbers
-from gradkiln.sizes.scope import has_symbols
+from gradkiln.sizes.scope import has_symbols, pin_all
 from gradkiln.tensors.context import active
 from gradkiln.tensors.tensor import Tensor
 
@@ -43,14 +44,27 @@ def is_constant(tensor: Tensor) -> bool:
     return not any(isinstance(x.op, Input) for x in ancestors([tensor._as_node(active())]))
 
 
+def sizes_under(tensor: Tensor) -> list[Any]:
+    """Return the run-time sizes that a tensor's shape or elements depend on."""
+    found: list[Any] = []
+
+    def note(number: Any) -> Any:
+        found.append(number)
+        return number
+
+    if has_symbols():
+        with_numbers(tuple((x.shape, x.op) for x in ancestors([tensor._as_node(active())])), note)
+    return found
+
+
 def concrete(tensor: Tensor, problem: str = BRANCH) -> Array:
     """Return the elements of a tensor that depends on constants and state alone. A guard checks those from state."""
     trace = active()
     node = tensor._as_node(trace)
-    if has_symbols():
-        _pin_sizes_under(node)
     storages = {state: storage for storage, state in trace.states.items()}
     inputs = [x for x in ancestors([node]) if isinstance(x.op, Input)]
+    if all(x in storages for x in inputs):
+        pin_all(sizes_under(tensor))
     if inputs and all(x in storages for x in inputs) and trace.observer:
         compute = partial(_from_state, node, {x: storages[x] for x in inputs})
         value = compute()
@@ -68,13 +82,6 @@ def concrete(tensor: Tensor, problem: str = BRANCH) -> Array:
     if low != high:
         raise DataDependenceError(_RANDOM)
     return low
-
-
-def _pin_sizes_under(node: Node) -> None:
-    """Make constants of the run-time sizes that a value depends on, unless it also depends on the batch's elements."""
-    nodes, states = list(ancestors([node])), set(active().states.values())
-    if all(x in states for x in nodes if isinstance(x.op, Input)):
-        with_numbers(tuple((x.shape, x.op) for x in nodes), lambda number: number.needed())
 
 
 def _from_state(node: Node, storages: dict[Node, Storage]) -> Array:
