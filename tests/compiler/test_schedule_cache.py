@@ -45,6 +45,17 @@ def test_a_stored_schedule_gives_the_same_plan_weights_and_errors(compilations, 
     same_bits(results[0][1], results[1][1])
 
 
+def test_a_stored_schedule_keeps_its_run_time_sizes(compilations):
+    model, results = nn.Sequential(nn.Conv1d(3, 20, 3, 2), nn.BatchNorm1d(20)), []
+    for twin in (model, copy.deepcopy(model)):
+        trainer = gk.Trainer(twin, lambda m, x: m(x).exp().mean(), optim.SGD(twin.parameters(), 0.1), dynamic=True)
+        for batch, length in ((2, 9), (1, 300), (5, 5)):
+            trainer.step(x := normal(batch, 3, length))
+        results.append((trainer.plan(x), twin.state_dict()))
+    assert len(compilations) == 1 and results[0][0] == results[1][0]
+    same_bits(results[0][1], results[1][1])
+
+
 def test_a_step_in_parts_is_stored(compilations):
     model, gradients = small_network(OURS), []
     for twin in (model, copy.deepcopy(model)):

@@ -108,8 +108,12 @@ def test_the_last_batch_of_an_epoch_compiles_nothing(kind):
     if kind == "pytorch":
         batches = torch.utils.data.DataLoader(list(zip(x, y, strict=True)), 8)
     trainer = trainer_of(nn.Linear(5, 3))
+    looping = trainer_of(copy.deepcopy(trainer.model))
     trainer.fit(list(batches) if kind == "list" else batches, 2, progress=False)
-    assert trainer.compilations == 1
+    for batch in [*batches] * 2:
+        looping.step(*batch)
+    assert (trainer.compilations, looping.compilations) == (1, 2)
+    same_bits(trainer.model, looping.model)
 
 
 FUNCTIONS = {

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from gradkiln._dtypes import int64
-from gradkiln.graph.graph import Graph
-from gradkiln.graph.node import Node, Operator, Origin
+from gradkiln.graph.graph import Graph, input_node
+from gradkiln.graph.node import Node, Origin
 from gradkiln.ops.host_call import HostCall
 from gradkiln.ops.tapes import Put
 from gradkiln.ops.views import Copy
 
-SIZE_TABLE = Node(Operator(), (), (), int64)
+SIZE_TABLE = input_node((), int64)
 
 
 @dataclass

@@ -99,7 +99,10 @@ class ShapeHistory:
             return tuple(sizes)
 
         pattern = tuple(map(generalized, range(len(shapes))))
-        return Pattern(pattern, typical_sizes([max(seen) for seen, _ in symbols]), shapes)
+        largest = [max(seen) for seen, _ in symbols]
+        # If the batch alone has changed, and not grown much, an epoch seems to end, and the first size will return.
+        is_last_batch = list(symbols) == [(batch, 0)] and not self.dynamic and batch[0] > max(largest[0] // 2, 1)
+        return Pattern(pattern, batch[:1] if is_last_batch else typical_sizes(largest), shapes)
 
     def state(self) -> dict[str, Any]:
         """Return the history as JSON can hold it."""

@@ -18,7 +18,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.batch_split import refuse_across_batch, split_as, splitting
 from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.views import detach, expand
-from gradkiln.sizes.dims import is_always_at_most, is_one, typical
+from gradkiln.sizes.dims import is_one, typical, varies_widely
 
 Kind: TypeAlias = Literal["sum", "prod", "max", "min"]
 
@@ -85,7 +85,7 @@ class Fold(Reduction):
 
     def body(self, k: Builder, node: Node, at: Position, operands: Sequence[Reader]) -> Value:
         extents = [node.inputs[0].shape[axis] for axis in self.axes]
-        is_short = is_always_at_most(math.prod(extents), _MAX_FLOAT32_FOLD)
+        is_short = typical(length := math.prod(extents)) <= _MAX_FLOAT32_FOLD and not varies_widely(length)
         dtype = node.dtype if node.dtype.kind != "f" or is_short else float64
 
         def step(inner: Position, carried: Sequence[Value]) -> Sequence[Value]:

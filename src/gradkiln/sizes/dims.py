@@ -25,6 +25,7 @@ __all__ = [
     "smaller",
     "typical",
     "upper_bound",
+    "varies_widely",
 ]
 
 
@@ -54,6 +55,11 @@ def is_always_at_most(a: Dim, b: Dim) -> bool:
 def typical(size: Dim) -> Dim:
     """Return the value that heuristics should assume. It depends on no single call, so neither does rounding."""
     return max(size.typical, 1) if type(size) is Size else size
+
+
+def varies_widely(size: Dim) -> bool:
+    """Return whether a size has several symbols. With one, as for an epoch's last batch, it is mostly typical."""
+    return type(size) is Size and len(set(size.symbols())) > 1
 
 
 def as_dim(number: Any) -> int:

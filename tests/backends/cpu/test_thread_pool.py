@@ -126,7 +126,7 @@ def test_code_and_its_constants_stay_together_in_a_scattered_address_space():
 
 def test_many_shapes_share_a_few_places_for_packed_weights():
     model = gk.nn.Sequential(gk.nn.Conv2d(8, 40, 3), gk.nn.BatchNorm2d(40)).eval()
-    function, batches = gk.compile(model), [normal(n, 8, 9, 9) for n in range(1, 7)]
+    function, batches = gk.compile(model, dynamic=False), [normal(n, 8, 9, 9) for n in range(1, 7)]
     first = [function(x).numpy() for x in batches]
     for x, expected in [*zip(batches, first, strict=True)] * 2:
         np.testing.assert_array_equal(function(x).numpy(), expected)

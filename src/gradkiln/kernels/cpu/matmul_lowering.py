@@ -18,7 +18,7 @@ from gradkiln.ops import elementwise as ew
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.ragged import RaggedMatmul
 from gradkiln.ops.views import embed, expand, reshape, swap_axes, take_range
-from gradkiln.sizes.dims import is_dynamic, typical
+from gradkiln.sizes.dims import typical, varies_widely
 
 # Split-K is preferred if K is at least this long, and this many times both M and N. C then has few blocks to give to
 # the cores, and is so small beside the operands that writing and rereading a partial C for each split costs little.
@@ -26,7 +26,7 @@ _MIN_SPLIT_K, _MIN_SPLIT_K_RATIO = 1024, 4
 # The rows of a row-major A are usually samples, and split-K would make their rounding depend on the batch size. So it
 # is avoided up to this K, which covers most hidden layers. Beyond it, as after flattening an image, speed comes first.
 _MAX_UNSPLIT_ROW_MAJOR_K = 16384
-# A run-time K may be of any length. A C of up to this many elements has too few blocks, and is cheap to add up.
+# A K of several run-time sizes may be of any length. A C up to this size has too few blocks, and is cheap to add up.
 _MAX_ALWAYS_SPLIT = 1 << 16
 
 
@@ -119,7 +119,7 @@ def can_split(node: Node) -> bool:
 
 def prefers_split_k(node: Node) -> bool:
     """Return whether a matmul has a long K and a small C, as a dense layer's weight gradient over a large batch has."""
-    if is_dynamic(node.inputs[0].shape[-1]) and node.inputs[0].innermost == 0:
+    if varies_widely(node.inputs[0].shape[-1]) and node.inputs[0].innermost == 0:
         return node.typical_size <= _MAX_ALWAYS_SPLIT
     a, min_k = node.inputs[0], max(_MIN_SPLIT_K, _MIN_SPLIT_K_RATIO * max(map(typical, node.shape)))
     return typical(a.shape[-1]) >= min_k and (a.innermost == 0 or typical(a.shape[-1]) > _MAX_UNSPLIT_ROW_MAJOR_K)

@@ -25,6 +25,7 @@ from gradkiln.sizes.size import substituted
 
 # The samples' work, relative to that of the typical sizes.
 _SAMPLES, _TYPICAL = (1 / 64, 1 / 8, 1, 8), 2
+_MIN_LARGE_SIZE = 128  # A lone symbol is at least this in the largest sample, however small its typical size.
 # Each variant takes as long to compile as a kernel, so it must gain this factor at some sample.
 _MIN_GAIN, _MAX_VARIANTS = 1.12, 3
 _MIN_TASKS = 4  # An M that is smaller than its sample is still cut so as to leave this many tasks.
@@ -48,7 +49,8 @@ def _sampled(p: CpuGemmProblem, scale: float) -> CpuGemmProblem:
     """Return the problem at fixed sizes with about `scale` times the typical work. All its symbols share the change."""
     sizes: list[Any] = [size for size in (p.groups, p.K, p.N, *(axis.size for axis in p.axes)) if is_dynamic(size)]
     symbols, used = sizes[0].scope.symbols, {name for size in sizes for name in size.symbols()}
-    values = {name: max(round(typical(x) * scale ** (1 / len(used))), 1) for name, x in symbols.items()}
+    least = _MIN_LARGE_SIZE if scale > 1 and len(used) == 1 else 1
+    values = {name: max(round(typical(x) * scale ** (1 / len(used))), least) for name, x in symbols.items()}
     sampled: CpuGemmProblem = with_numbers(p, lambda size: max(substituted(size, values), 1))
     return sampled
 
@@ -106,7 +108,8 @@ def options(
     for number in sorted(range(len(tables)), key=lambda number: abs(number - _TYPICAL)):
         code, plan = winners[number], tables[number][winners[number]][1]
         if varies[1]:  # A short K block costs nothing when K is short, and much when it is not.
-            plan = replace(plan, kc=tables[-1][winners[-1]][1].kc)
+            usual, longest = (tables[n][winners[n]][1].kc for n in (_TYPICAL, -1))
+            plan = replace(plan, kc=usual if usual < typical(p.K) else max(usual, longest))
         # A blocking that is no candidate at a sample, as it does not fit the cache, counts as twice the best.
         at_samples = tuple(x.get(code, (2 * x[best][0],))[0] * cost for x, best in zip(tables, winners, strict=True))
         sampled_work = tuple(ceil_div(_work(each), unit) for each in problems)
