@@ -119,6 +119,14 @@ def test_a_branch_on_a_size_is_not_served_by_the_other_branch(programs):
     assert len(programs) == 4
 
 
+def test_a_reset_forgets_the_programs(programs):
+    model, kept = Function(lambda self, x: self.a(x)), []
+    for _ in range(2):
+        kept.append(torch.compile(model, backend="gradkiln")(torch.ones(2, 4)))
+        torch.compiler.reset()
+    assert len(programs) == 2
+
+
 def test_an_unused_result_gives_no_gradient():
     def use(model):
         x = torch.randn(3, 4, requires_grad=True)

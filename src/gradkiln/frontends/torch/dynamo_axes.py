@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from gradkiln.jit.signatures import ByIdentity
+
 
 def _translator() -> Any:
     from torch._dynamo.symbolic_convert import tls
@@ -16,12 +18,16 @@ def _translator() -> Any:
     return getattr(tls, "current_tx", None)
 
 
-def function_being_compiled() -> Hashable:
-    """Return what tells the function that Dynamo is compiling from all others."""
-    from torch._dynamo.pgo import CodeId
+def _record() -> Any:
+    from torch._dynamo import pgo
 
     translator = _translator()
-    return object() if translator is None else CodeId.make(translator.f_code, translator.closure)
+    return pgo.get_code_state()[pgo.CodeId.make(translator.f_code, translator.closure)]
+
+
+def function_being_compiled() -> Hashable:
+    """Return what tells the function that Dynamo is compiling from all others, until `torch.compiler.reset`."""
+    return ByIdentity(object() if _translator() is None else _record())
 
 
 def frees_axes_at_once() -> bool:
@@ -36,7 +42,7 @@ def restart_with_all_axes(graph: torch.fx.GraphModule) -> None:
     if _translator() is None or not torch._dynamo.config.automatic_dynamic_shapes:
         return
     # It has no entry for an input whose shape Dynamo keeps fixed, such as a parameter.
-    records = pgo.get_code_state()[function_being_compiled()].automatic_dynamic
+    records = _record().automatic_dynamic
     sources = (getattr(node, "_dynamo_source", None) for node in graph.graph.nodes if node.op == "placeholder")
     entries = (records[source.name] for source in sources if source is not None and source.name in records)
     tensors = [entry for entry in entries if isinstance(entry.size, tuple)]

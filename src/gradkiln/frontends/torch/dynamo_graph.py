@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -172,6 +173,8 @@ class DynamoGraph:
                 break
             if node.op in ("get_attr", "call_module"):
                 target = operator.attrgetter(target)(module)
+            if node.op == "call_module":  # Dynamo guards the module's state, so no other graph may share the call.
+                target = partial(target)
             if node.op == "get_attr":
                 target, args = _identity, (target,)
             operands[node] = _Operand(len(operands))
