@@ -91,7 +91,7 @@ def is_called_by_user() -> bool:
     return not module.get("__name__", "").startswith("gradkiln.") or "ACTS_FOR_USER" in module
 
 
-def _on_value(function: Callable[..., Any], *, swap: bool = False) -> Callable[..., Any]:
+def _on_value(function: Any, *, swap: bool = False) -> Callable[..., Any]:
     def method(self: Symbolic, *others: Any) -> Any:
         if others and not isinstance(others[0], int | float | complex | np.generic):
             return NotImplemented
@@ -160,7 +160,7 @@ class Symbolic:
 
     __lt__, __le__ = _comparison("<"), _comparison("<=")
     __gt__, __ge__ = _comparison("<", swap=True), _comparison("<=", swap=True)
-    __eq__, __ne__ = _comparison("=="), _comparison("!=")  # type: ignore[assignment]
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
     def __bool__(self) -> bool:
         if not self.scope.is_tracing and is_called_by_user():
