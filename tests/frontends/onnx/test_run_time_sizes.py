@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from onnx_node_cases import cases_of, families, listed_as_passing
-from oracle import agree, normal, sample
+from oracle import agree, gpu, normal, sample
 from symbolic import Traced, resized, trace_dynamic
 from torch import nn as tn
 
@@ -167,10 +167,12 @@ def test_a_recurrent_network_takes_any_length(tmp_path):
     check(tmp_path / "model.onnx", [(1, 1, 5), (3, 7, 5)], "bt.")
 
 
-def test_a_transformer_trains_on_any_batch_with_one_program(tmp_path):
+@pytest.mark.parametrize("on_gpu", sample([False, True], 2))
+def test_a_transformer_trains_on_any_batch_with_one_program(on_gpu, tmp_path):
     theirs = tn.Sequential(tn.Linear(8, 8), attending(MASKS["positions"][0]))
     ours = exported(theirs, tmp_path / "model.onnx", normal(2, 5, 8), opset=14, dynamic_axes=SEQUENCES)
-    trainer = gk.Trainer(ours, lambda m, x: m(x)[0].square().mean(), optim.SGD(ours.parameters(), 0.5), dynamic=True)
+    rule, device = optim.SGD(ours.parameters(), 0.5), gpu() if on_gpu else "cpu"
+    trainer = gk.Trainer(ours, lambda m, x: m(x)[0].square().mean(), rule, device=device, dynamic=True)
     optimizer = torch.optim.SGD(theirs.parameters(), 0.5)
     for batch, length in [(1, 9), (4, 1), (3, 70)]:
         x = normal(batch, length, 8)
