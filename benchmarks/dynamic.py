@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -115,6 +116,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(MODELS):
         parser.error(f"there is no model {min(unknown)}; choose from {', '.join(MODELS)}.")
+    warnings.filterwarnings("ignore", ".*has been compiled")  # The exact sizes are compiled on purpose.
     with tempfile.TemporaryDirectory() as os.environ["GRADKILN_CACHE"]:
         for name in options.names:
             print(markdown_table(measure(name, options.seconds)), end="\n\n", flush=True)

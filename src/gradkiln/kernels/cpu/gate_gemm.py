@@ -145,7 +145,7 @@ class _GateTask:
             gate, vector = divmod(first_vector + column.constant // lanes, plan.strip.vectors)
             return body.value(self._weights[gate], (strip, ZERO, k_block.offset + step, vector * lanes + lane(lanes)))
 
-        for block_rows in _row_tiles(k, self.height, tile.mr):
+        for block_rows in _row_tiles(k, self.height, tile.mr, is_ragged=body.fusion.running is not None):
             if len(block_rows) == tile.mr:
                 self._prefetch_some_rows()
             rows = list(map(self._row, block_rows))
@@ -181,12 +181,18 @@ class _GateTask:
         return self._k.load(self._sums, block_row * self._stride + place)
 
 
-def _row_tiles(k: Builder, height: Index, mr: int) -> Iterator[list[Index]]:
+def _row_tiles(k: Builder, height: Index, mr: int, *, is_ragged: bool) -> Iterator[list[Index]]:
     """Yield the rows of each register tile. The last short tile may reach past `height`."""
-    if not height.terms:
+    if not (height.terms or is_dynamic(height.constant)):
         yield from RegisterTile(mr, 1, 1).row_groups(k, height.constant)
         return
     for tile in k.serial(0, height // mr):
         yield [tile * mr + block_row for block_row in range(mr)]
+    if is_dynamic(height.high) and not is_ragged:
+        # Every step has the same rest, and in a small batch that is all the work. So each rest gets its own tile.
+        for rest in range(1, mr):
+            with k.when(index_value(height % mr).equals(rest)):
+                yield [height // mr * mr + block_row for block_row in range(rest)]
+        return
     for tile in k.serial(0, (height % mr + (SHORT_TILE - 1)) // SHORT_TILE):
         yield [height // mr * mr + tile * SHORT_TILE + block_row for block_row in range(SHORT_TILE)]
