@@ -184,7 +184,11 @@ def test_a_transformer_trains_on_any_batch_with_one_program(on_gpu, tmp_path):
     assert trainer.compilations == 1
 
 
-@pytest.mark.parametrize(("family", "name"), sample(listed_as_passing()[::3], 25))
+# The only input of ConstantOfShape is a shape, so it has no axis that could vary.
+NODE_CASES = [case for case in listed_as_passing()[::3] if case[0] != "constantofshape"]
+
+
+@pytest.mark.parametrize(("family", "name"), sample(NODE_CASES, 25))
 def test_a_node_case_with_every_axis_dynamic(family, name):
     if family not in families() or name not in cases_of(family):
         pytest.skip(f"onnx {onnx.__version__} does not have this case")

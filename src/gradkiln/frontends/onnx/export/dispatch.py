@@ -82,6 +82,8 @@ class Dispatch:
 
         ONNX has no assertion, but every runtime refuses to reshape one element into two, and names the node.
         """
+        if not self._requirements:
+            return literal(1)
         ones = []
         for text, holds in self._requirements.items():
             shape = emit("Where", holds, literal([1]), literal([2]), dtype=int64)
