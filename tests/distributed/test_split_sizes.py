@@ -86,6 +86,16 @@ def test_samples_that_meet_are_refused_although_the_first_batch_has_only_one():
         gk.compile(lambda x: x + x.flip(0), device=TWO, dynamic=True)(normal(1, 2))
 
 
+def test_samples_that_meet_are_found_although_the_traced_length_is_one():
+    def mixed(x):
+        return x[:, 1::2].reshape(x.shape[1] // 2, len(x)).sum(0)
+
+    split = gk.compile(mixed, device=TWO, dynamic=True)
+    with pytest.warns(RuntimeWarning, match="the batch cannot be split"):
+        for length in (2, 6):
+            assert_close([split(x := normal(4, length))], [mixed(x)])
+
+
 def test_a_custom_gradient_divides_by_the_whole_batch():
     class Scaled(gk.autograd.Function):
         @staticmethod

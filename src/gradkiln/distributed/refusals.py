@@ -7,15 +7,18 @@ from gradkiln.distributed.batch_axes import holds_for_any_rows, used_as_values
 from gradkiln.distributed.mixing import find_mixing, follow_samples, may_pick_samples, sample_axes
 from gradkiln.distributed.shard import Shard
 from gradkiln.graph.concrete import concrete_copies
-from gradkiln.graph.node import Node
+from gradkiln.graph.node import Node, ancestors
 from gradkiln.ops.batch_split import cannot_split
 from gradkiln.ops.constants import Iota
 from gradkiln.ops.indexing import Gather
+from gradkiln.sizes.evaluation import compiled, source_for
 from gradkiln.sizes.scope import SizeScope
 from gradkiln.sizes.size import Size, substituted
 
 # In a smaller batch some mixing does not show: a flip of one sample changes nothing, and two are each other's roll.
 _MIN_FOLLOWED_ROWS = 4
+# Another symbol may be doubled this often, which is enough for the strides of a convolutional network.
+_MAX_DOUBLINGS = 6
 
 
 def require_splittable(shard: Shard, outputs: Mapping[int, Node], writes: Sequence[Node]) -> None:
@@ -27,7 +30,7 @@ def require_splittable(shard: Shard, outputs: Mapping[int, Node], writes: Sequen
     is_regular = holds_for_any_rows(roots, traced)
     if traced.is_batch_revealed and not is_regular:  # As after a loop over `range(len(x))`.
         pin_batch(traced)
-    values = {name: symbol.value for name, symbol in traced.symbols.items()}
+    values = _telling_values(roots, traced)
     if is_regular and not traced.is_batch_revealed:
         values[batch] = max(values[batch], _MIN_FOLLOWED_ROWS)
 
@@ -62,6 +65,28 @@ def require_splittable(shard: Shard, outputs: Mapping[int, Node], writes: Sequen
         )
     if not used.isdisjoint(shard.integers):
         raise cannot_split("the size of the batch is used in integer arithmetic with a tensor (use a float)")
+
+
+def _telling_values(roots: Sequence[Node], traced: SizeScope) -> dict[str, int]:
+    """Return values of the symbols that the guards admit, at which few axes have length 1. The batch keeps its own.
+
+    Such an axis hides mixing that the same program does at other lengths, as in `x.reshape(x.shape[1], len(x))`.
+    """
+    values = {name: symbol.value for name, symbol in traced.symbols.items()}
+    found = (size for node in ancestors(roots) for size in node.shape if type(size) is Size)
+    sizes = {id(size): size for size in found if size.scope is traced}.values()
+    if not any(size.value == 1 and not traced.has_batch(size) for size in sizes):
+        return values
+    evaluate = compiled(source_for(traced, sizes, [guard[:3] for guard in traced.guards.values()]))
+
+    def ones_at(option: dict[str, int]) -> int:
+        lengths = evaluate(*option.values())
+        return len(sizes) + 1 if lengths is None else lengths.count(1)
+
+    for name in (name for name in traced.symbols if name != traced.batch):
+        options = (min(values[name] << n, traced.ranges[name][1]) for n in range(_MAX_DOUBLINGS + 1))
+        values = min([values | {name: option} for option in options], key=ones_at)
+    return values
 
 
 def pin_batch(traced: SizeScope) -> None:
