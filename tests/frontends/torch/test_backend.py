@@ -214,6 +214,34 @@ def test_tensors_on_a_card_that_gradkiln_cannot_reach_run_in_pytorch():
     assert run(torch.ones(3))[0].tolist() == [2, 2, 2]
 
 
+def test_a_result_may_be_a_view_in_only_some_calls():
+    def use(model):
+        for x in (torch.randn(4, 3).t(), torch.randn(3, 4)):
+            sum(y.square().sum() for y in model(x.requires_grad_())).backward()
+            yield x.grad
+
+    same_effects(lambda model: list(use(model)), Function(lambda self, x: (x.contiguous(), x * 2)))
+
+
+def test_two_copies_of_one_tensor_share_memory_where_a_size_of_one_makes_them_views():
+    def copies(x):
+        y = (x + 1).t()
+        return y.contiguous(), y.contiguous()
+
+    compiled = torch.compile(copies, backend="gradkiln", dynamic=True)
+    for rows in (3, 1):
+        first, second = compiled(torch.zeros(rows, 4))
+        first.zero_()
+        assert second.any() == (rows > 1)
+
+
+@pytest.mark.parametrize("numbers", [(2, 3, 2**40), (2.0, 0.0, -0.0)])
+def test_a_number_that_varies_may_take_any_value(numbers):
+    compiled, x = torch.compile(lambda x, n: 1 / (x * n), backend="gradkiln"), torch.ones(2)
+    for number in numbers:
+        torch.testing.assert_close(compiled(x, number), 1 / (x * number), atol=0, rtol=1e-6)
+
+
 def test_options_that_mean_nothing_are_refused():
     with pytest.raises(Exception, match="has no modes") as raised:
         torch.compile(network(), backend="gradkiln", mode="max-autotune")(torch.randn(2, 3, 5, 5))

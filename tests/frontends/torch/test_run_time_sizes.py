@@ -202,6 +202,12 @@ def written_copy(copy_of, self, x):
     return y
 
 
+def written_slice(self, x):
+    y = x.new_zeros(2, 6)
+    y[:, : x.size(1)].reshape(-1).add_(1)
+    return y
+
+
 @functools.cache
 def table_for(length):
     return length * 2
@@ -233,6 +239,10 @@ NEED_GUARDS = {
 @pytest.mark.parametrize("name", NEED_GUARDS)
 def test_code_that_needs_a_size_gets_that_of_its_call(name):
     assert compilations_to_run(NEED_GUARDS[name]) > 1
+
+
+def test_a_slice_that_takes_a_whole_axis_is_reshaped_without_a_copy():
+    assert compilations_to_run(written_slice, [(3, 4), (3, 5), (3, 6)]) == 2
 
 
 def test_an_abandoned_trace_leaves_dynamo_on():

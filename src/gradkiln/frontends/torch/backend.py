@@ -59,7 +59,7 @@ class _Call:
     symbols: Symbols
 
     def is_current(self, args: Sequence[Any]) -> bool:
-        return self.request.variants.differentiated in (None, self.program.differentiated) and self.program.fits(args)
+        return self.program.starts_from(self.request.variants.differentiated) and self.program.fits(args)
 
 
 class _CompiledGraph:
@@ -134,8 +134,8 @@ def _is_number(x: Any) -> bool:
 
 
 def _key(x: Any) -> Hashable:
-    if not isinstance(x, torch.Tensor):
-        return x if isinstance(x, int | float | Known) else id(x)
+    if not isinstance(x, torch.Tensor):  # Unlike its value, the text of a float tells 0 from -0.
+        return x if isinstance(x, int) else repr(x) if isinstance(x, float | Known) else id(x)
     return x.shape, x.layout == torch.strided and not x.is_nested and x.stride(), x.dtype, x.device, x.requires_grad
 
 

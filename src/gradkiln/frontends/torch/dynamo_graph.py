@@ -18,6 +18,7 @@ from torch.fx.node import map_aggregate
 
 from gradkiln._dtypes import Shape
 from gradkiln.sizes.dims import larger, smaller
+from gradkiln.sizes.scope import MAX_SIZE, MIN_SIZE
 
 _BY_VALUE = (type(None), type(...), bool, float, complex, str, torch.dtype, torch.device, torch.memory_format)
 _DIVISIONS = {
@@ -197,10 +198,10 @@ class DynamoGraph:
         return zip(itertools.chain(*self._shapes), itertools.chain(*shapes), strict=False)
 
     def symbols_in(self, shapes: Sequence[Shape]) -> dict[Any, int]:
-        """Return the value that a call's shapes give each of this graph's symbols that is positive."""
+        """Return the value that a call's shapes give each of this graph's symbols, if a run-time size can have it."""
         found: dict[Any, int] = {}
         for expression, value in self._entries(shapes):
-            if _is_symbol(expression) and value > 0:
+            if _is_symbol(expression) and MIN_SIZE <= value <= MAX_SIZE:
                 found.setdefault(expression, value)
         return found
 

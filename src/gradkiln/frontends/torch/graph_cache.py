@@ -77,7 +77,7 @@ class GraphCache:
         """Return a program that suits the call, and the values of its run-time sizes."""
         programs, wanted = request.variants.programs, request.variants.differentiated
         for program in programs:
-            symbols = program.shapes.solve(request.shapes) if wanted in (None, program.differentiated) else None
+            symbols = program.shapes.solve(request.shapes) if program.starts_from(wanted) else None
             if symbols is not None and program.takes(request.layouts, symbols) and program.holds():
                 return program, symbols
         program = self._compile(request, args)
@@ -125,8 +125,6 @@ def _free_symbols(request: Request, graph: DynamoGraph) -> list[Any]:
     if not varied and list(first) == shapes[:-1]:
         return []
     batch = [symbol for symbol, own in axes.items() if any(axis == 0 for _, axis in own)]
-    is_third = any(
-        x.shapes.scope.symbols for x in variants.programs if variants.differentiated in (None, x.differentiated)
-    )
+    is_third = any(x.shapes.scope.symbols for x in variants.programs if x.starts_from(variants.differentiated))
     # Dynamo has made a constant of a batch of 1. The program for larger batches is then the last of the three.
     return [x for x in axes if is_third or not batch or x in varied or x in batch]

@@ -181,7 +181,8 @@ class GraphProgram:
         self._layouts = [_dense(value.layout) for value in self._outputs]
         # A model that returns a loss beside other things is usually differentiated through that loss alone.
         scalars = frozenset(n for n in self.differentiable if not self._layouts[n].shape)
-        self.differentiated = (scalars or self.differentiable) if differentiated is None else differentiated
+        guess = scalars or self.differentiable
+        self.differentiated = guess if differentiated is None else differentiated & self.differentiable
         self._upstreams = {n: _BoundInput(self._layouts[n]) for n in sorted(self.differentiated)}
         wanted = [n for n in self._slots if args[n].requires_grad] if self._upstreams else []
         with recording(trace):
@@ -219,7 +220,7 @@ class GraphProgram:
         input_numbers = {id(value): n for n, value in inputs.items()}
         uses = Counter(id(value.root) for value in values if isinstance(value, TracedValue))
         with tracer.suspended():  # The caller may write to a result or an input.
-            tracer.copies.guard(lambda *roots: all(id(x) in uses or id(x) in input_numbers for x in roots))
+            tracer.copies.guard(x.root for x in (*values, *inputs.values()) if isinstance(x, TracedValue))
         for result in values:
             if isinstance(value := result, TracedValue):
                 root = value.root
@@ -257,6 +258,13 @@ class GraphProgram:
                 if arrangement is None or arrangement != Arrangement.visible(given.shape, given.strides):
                     return False
         return True
+
+    def starts_from(self, differentiated: frozenset[int] | None) -> bool:
+        """Return whether the backward phase is the one asked for.
+
+        The numbers may come from a program with more outputs, since strides and sizes decide which results are views.
+        """
+        return differentiated is None or differentiated & self.differentiable == self.differentiated
 
     def holds(self) -> bool:
         return self._state.holds()

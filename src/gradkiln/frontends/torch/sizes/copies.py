@@ -1,10 +1,12 @@
-"""Guards the copies that PyTorch would not make where a run-time size is 1.
+"""Guards the copies that PyTorch would not make at some values of the run-time sizes.
 
-`contiguous` and `reshape` return a view if they can, and the strides of an axis of length 1 do not count. A trace makes
-the copy that other lengths need. Only a later write, to the copy or to its source, can show the difference.
+`contiguous` and `reshape` return a view if they can, as where an axis has length 1 or a slice takes a whole axis. A
+trace makes the copy that other lengths need. Only a later write, to the copy or to its source, can show the difference.
 """
 
-from collections.abc import Callable
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,12 +45,25 @@ class AssumedCopies:
             # A comparison that comes out true makes the size a constant, and the next trace then takes the view.
             if op is torch.ops.aten.contiguous.default:
                 return source.is_contiguous(**kwargs)
-            return [size == 1 for size in layout.shape]
+            axes = [(size, stride) for size, stride in zip(layout.shape, layout.strides, strict=True) if size != 1]
+            return [outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(axes)]
 
         self._copies.append(_Copy(roots, _versions(roots), guard))
 
-    def guard(self, is_seen_later: Callable[[TracedValue, TracedValue], bool] = lambda source, copy: False) -> None:
-        """Guard each copy that the code could tell from a view, or that code after the trace could."""
+    def guard(self, seen_later: Iterable[TracedValue] = ()) -> None:
+        """Guard each copy that the code could tell from a view, or that later code could by the roots that it sees."""
+        separating = self._separating(seen_later)
         for copy in self._copies:
-            if _versions(copy.roots) != copy.versions or is_seen_later(*copy.roots):
+            if _versions(copy.roots) != copy.versions or id(copy.roots[1]) in separating:
                 copy.guard()
+
+    def _separating(self, roots: Iterable[TracedValue]) -> set[int]:
+        """Return the ids of the copies without which two of these roots would share their memory."""
+        sources = {id(copy.roots[1]): id(copy.roots[0]) for copy in self._copies}
+        chains_by_origin = defaultdict[int, list[list[int]]](list)
+        for root in set(map(id, roots)):
+            chain = [root]
+            while chain[-1] in sources:
+                chain.append(sources[chain[-1]])
+            chains_by_origin[chain.pop()].append(chain)
+        return {copy for chains in chains_by_origin.values() if len(chains) > 1 for copy in itertools.chain(*chains)}
