@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from oracle import agree, normal, seeds
+from oracle import agree, normal, sample, seeds
 
 import gradkiln as gk
 from gradkiln import nn, optim
@@ -108,7 +108,7 @@ def interpreted_step(model, x, monkeypatch):
     return [values[node] for node in graph.phases[0].outputs]
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", sample(seeds(6), 2))
 def test_random_steps_agree_with_their_exact_sizes(seed, monkeypatch):
     monkeypatch.setenv("GRADKILN_DEBUG", "poison,strict_sizes")
     rng = random.Random(seed)

@@ -336,7 +336,13 @@ def compare_at_other_sizes(make, compares_values=True):
                 expected = twin(copy.deepcopy(other))
             except (RuntimeError, ValueError, IndexError, AssertionError):  # An index may now be out of range.
                 continue
-            for ours, theirs in zip(compiled(other), expected, strict=True):
+            try:
+                results = compiled(other)
+            except gk.Error as error:
+                if "offsets that start at 0, never fall" not in str(error):
+                    raise
+                continue  # Repeated offsets fall, which PyTorch does not check.
+            for ours, theirs in zip(results, expected, strict=True):
                 assert getattr(ours, "shape", None) == getattr(theirs, "shape", None), sizes
                 assert not compares_values or _error(ours, theirs) <= 10 * TOLERANCE, sizes
     return len(shapes.scope.symbols)
