@@ -19,6 +19,8 @@ class Dialect:
     head: str
     # An OpenCL argument cannot point into the middle of a buffer, so an array is passed as a buffer and a byte offset.
     passes_offsets: bool
+    # Whether to unroll loops whose number of steps is known only at run time.
+    unrolls_run_time_loops: bool = True
 
 
 def _types(names: dict[str, str], vectors: dict[str, str]) -> str:

@@ -293,11 +293,18 @@ class _CRenderer:
             if any(line.endswith((_WAIT_FOR_LOCAL, _WAIT_FOR_ALL)) for line in self._lines[start:]):
                 self._line(_WAIT_FOR_LOCAL)
 
+    def _may_unroll(self, loop: ir.For) -> bool:
+        count = loop.stop - loop.start
+        if not count.terms and not is_dynamic(count.constant):
+            return True
+        # A second loop takes the steps that are left over, so nested loops would multiply the code at each level.
+        return self._dialect.unrolls_run_time_loops and not any(isinstance(each, ir.For) for each in loop.body)
+
     def _loop(self, loop: ir.For) -> None:
         start, stop, counter = self._index(loop.start), self._index(loop.stop), self._name("n")
         kind = self._index_types.holding(-loop.start.low, loop.start.high, loop.stop.high)
         if loop.unroll:
-            self._line(f"#pragma unroll {loop.unroll}")
+            self._line(f"#pragma unroll {loop.unroll if self._may_unroll(loop) else 1}")
         with self._block(f"for ({kind} {counter} = {start}; {counter} < {stop}; ++{counter})"):
             self._known[loop.variable] = counter
             self._statements(loop.body)

@@ -10,6 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import pyopencl as cl
@@ -48,6 +49,9 @@ class OpenClBackend(GpuBackend):
         super().__init__(description)
         if not description.has_float64:
             self.dialect, self._expressions = OPENCL_WITH_SOFT_FLOAT64, SoftFloat64()
+        if description.kind == "software":
+            # PoCL can abort on the loop that such unrolling leaves over, if a barrier follows.
+            self.dialect = replace(self.dialect, unrolls_run_time_loops=False)
         self._device, self._lock = device, threading.RLock()
         self._pending: deque[cl.Event] = deque()
         with self.checked():
