@@ -4,11 +4,14 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gradkiln._dtypes import boolean
 from gradkiln.graph.node import Node, Order
 from gradkiln.kernels.algorithms import KernelOp
 from gradkiln.kernels.composed import by_group, from_groups, sum_along, weight_from_groups, weights_by_group
-from gradkiln.kernels.fusion import Fusion
+from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.kernels.window_axes import Axes, Axis
+from gradkiln.loops.index import Index
+from gradkiln.loops.values import Value, index_value, literal
 from gradkiln.ops.convolution import ConvolutionDataGradient, ConvolutionPass, ConvolutionWeightGradient
 from gradkiln.ops.gates import Gate
 from gradkiln.ops.ragged import RaggedMatmul
@@ -29,12 +32,19 @@ class GemmLowerings:
 
 @dataclass(frozen=True, kw_only=True)
 class RaggedGemm(KernelOp):
-    # A third operand, if any, counts the leading "rows" that are needed, or the leading nonzero "terms" along K.
+    # What a third operand counts, if there is one. See `RaggedMatmul`.
     counts: Literal["rows", "terms"] | None = None
 
-    @property
-    def takes_epilogue(self) -> bool:
-        return self.counts != "rows"  # The rows that the GEMM skips would miss the epilogue too.
+    def row_at(self, node: Node, body: FusedBody, place: Index) -> Index:
+        """Return the number of the row that takes a place along M. A place past the end repeats the last row."""
+        if self.counts != "rows":
+            return place
+        order = node.inputs[3]
+        return body.value(order, (place.at_most(order.size - 1),)).as_index(0, order.size - 1)
+
+    def is_in_use(self, node: Node, body: FusedBody, place: Index) -> Value:
+        """Return whether the row at a place along M must be multiplied."""
+        return index_value(place) < body.value(node.inputs[2], ()) if self.counts == "rows" else literal(True, boolean)
 
 
 def label_and_flops(node: Node) -> dict[str, Any]:
@@ -57,7 +67,7 @@ def sum_splits(partials: Node) -> Node:
 
 
 def ragged_count(node: Node) -> tuple[Node, ...]:
-    """Return the operand that says, at run time, how much of a ragged matmul is needed. Other nodes have none."""
+    """Return the operands that say, at run time, how much of a ragged matmul is needed. Other nodes have none."""
     return node.inputs[2:] if isinstance(node.op, RaggedMatmul) else ()
 
 

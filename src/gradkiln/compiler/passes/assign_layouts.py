@@ -6,6 +6,7 @@ from gradkiln.ops.adaptive_pooling import Overlap
 from gradkiln.ops.elementwise import Pointwise
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.pooling import Pooling, Unpool
+from gradkiln.ops.ragged import RaggedMatmul
 from gradkiln.ops.views import Permute, Reshape, copy, keep
 from gradkiln.sizes.dims import typical
 
@@ -25,7 +26,8 @@ def assign_layouts(graph: Graph) -> Graph:
         if order := _pooling_layout(node):
             suited = [x for x in node.inputs if x.innermost == innermost_axis(x.shape, order)]
             node = node.with_inputs([x if x in suited else assign_layout(keep(x, order)) for x in node.inputs])
-        return _with_layout(node, wanted.get(original)) if isinstance(node.op, Matmul) else assign_layout(node)
+        may_transpose = isinstance(node.op, Matmul) and node.op != RaggedMatmul("rows")
+        return _with_layout(node, wanted.get(original)) if may_transpose else assign_layout(node)
 
     return graph.rewrite(rule)
 

@@ -19,7 +19,7 @@ from gradkiln.ops.indexing import Gather, Scatter
 from gradkiln.ops.matmul import Matmul, matmul
 from gradkiln.ops.ragged import PackedRows
 from gradkiln.ops.reduction import Reduce, reduce
-from gradkiln.ops.scan import At, RowAxes, Running, at_step, trip_count, zero_where_not_run
+from gradkiln.ops.scan import At, RowAxes, Running, at_step, steps_per_element, trip_count, zero_where_not_run
 from gradkiln.ops.views import Embed, Expand, Flip, Permute, Reshape, Slice, expand, permute, reshape, swap_axes
 from gradkiln.sizes.dims import typical
 
@@ -52,6 +52,11 @@ def _is_input(loop: Loop, node: Node) -> bool:
     return isinstance(node.op, At) and node.inputs[1] is loop.step and node.inputs[0] not in loop
 
 
+def _running_rows(loop: Loop, batch: int, rows: int | None) -> PackedRows:
+    """Order the (step, row) pairs of a ragged loop, with the running ones first."""
+    return PackedRows(ew.less(iota((loop.count, batch), 0), steps_per_element(loop.step, (batch,), rows)))
+
+
 def hoist(loop: Loop) -> list[Node]:
     return _Hoister(loop).run()
 
@@ -62,7 +67,7 @@ class _Hoister:
         self._body = body = loop.body([*self._states.values(), *(result.inputs[0] for result in loop.results)])
         self._rows, self._stateless = RowAxes(loop.step, body), stateless_part(loop, body)
         self._stacks: dict[Node, Node] = {}
-        self._packed_rows = cache(partial(PackedRows, loop.step))
+        self._packed_rows = cache(partial(_running_rows, loop))
         products = (node for node in body if node in self._stateless and isinstance(node.op, _WEIGHTED))
         kept = sum(x.typical_nbytes for x in [*loop.results, *(x.inputs[0] for x in body if _is_input(loop, x))])
         max_bytes = max(_MAX_SMALL_STACK_BYTES, _MAX_STACK_GROWTH * kept)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from gradkiln._dtypes import boolean
+from gradkiln._dtypes import boolean, int32
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelOp
 from gradkiln.kernels.domain import constant_reader, identity_of, operator_of
@@ -147,9 +147,9 @@ class GpuGemm(TiledGemm, RaggedGemm):
         grid = k.parallel(*outer, self._m_blocks, len(phases), ceil_div(N, self.tiling.bn))
         split, group, (m_block, phase, n_block) = grid[0], grid[1:-3], grid[-3:]
         K = self._terms(k, [len(taps) for taps in phases], channels, phase)
-        if self.counts == "rows":
-            k.proceed_if(index_value(m_block * self.tiling.bm) < body.value(node.inputs[2], ()))
         wanted = body.value(node.inputs[2], ()).as_index(0, channels) if self.counts == "terms" else K
+        if self.counts == "rows":
+            wanted = self.is_in_use(node, body, m_block * self.tiling.bm).astype(int32).as_index(0, 1) * channels
 
         def tap_of(k_index: Index) -> tuple[Position, Position]:
             """Return the kernel position and the shifts of the tap that a K index belongs to."""
@@ -163,19 +163,23 @@ class GpuGemm(TiledGemm, RaggedGemm):
             return found[: len(axes)], found[len(axes) :]
 
         def read_a(row: Index, k_index: Index) -> Value:
-            return _windowed(body, source, group, axes, unravel(row, points), tap_of(k_index)[1], k_index % channels)
+            point = unravel(self.row_at(node, body, row), points)
+            value = _windowed(body, source, group, axes, point, tap_of(k_index)[1], k_index % channels)
+            return select(self.is_in_use(node, body, row), value, 0)
 
         def read_b(column: Index, k_index: Index) -> Value:
             return body.value(weights, (*group, *tap_of(k_index)[0], k_index % channels, column))
 
         def place(row: Index) -> tuple[Position, Value]:
-            parts = zip(unravel(row, points), self._phase_counts, unravel(phase, self._phase_counts), strict=True)
+            position = unravel(self.row_at(node, body, row), points)
+            parts = zip(position, self._phase_counts, unravel(phase, self._phase_counts), strict=True)
             pairs = [(point * count + own, axis.size) for (point, count, own), axis in zip(parts, axes, strict=True)]
             exists = all_of([within(row, math.prod(points)), *itertools.starmap(within, pairs)])
             return (split, *group, *(index.at_most(size - 1) for index, size in pairs)), exists
 
         tile, blocks = GemmTile(k, self.tiling, node.dtype), (m_block, n_block)
-        a = _operand(read_a, math.prod(points), source, -1, -2 if axes[-1] == Axis.plain(axes[-1].size) else None)
+        has_adjacent_rows = axes[-1] == Axis.plain(axes[-1].size) and self.counts != "rows"
+        a = _operand(read_a, math.prod(points), source, -1, -2 if has_adjacent_rows else None)
         tile.multiply(a, [_operand(read_b, N, weights, -2, -1)], blocks, self.k_blocks(split, wanted), K)
         self.finish(tile, body, place, blocks, slot=m_block * len(phases) + phase)
 

@@ -11,7 +11,6 @@ from gradkiln.graph.graph import Graph, Phase
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelAlgorithm
 from gradkiln.kernels.selectable import pass_of
-from gradkiln.ops.constants import fill
 from gradkiln.ops.convolution import ConvolutionPass
 from gradkiln.ops.deformable import DeformablePass
 from gradkiln.ops.ragged import RaggedMatmul
@@ -40,9 +39,7 @@ class SelectionProblem:
         if self._standalone is None:
             node, op = self.node, self.node.op
             operands = [argument_node(x.shape, x.dtype, x.order) for x in node.inputs if x.dtype == node.dtype]
-            # A ragged product is measured with its largest count.
-            counts = [operands[0].shape[1 if op.counts == "terms" else 0]] if isinstance(op, RaggedMatmul) else []
-            value = node.with_inputs(operands + [fill(count, (), node.inputs[2].dtype) for count in counts])
+            value = node.with_inputs(operands + (op.all_in_use(node) if isinstance(op, RaggedMatmul) else []))
             result = argument_node(node.shape, node.dtype, node.order)
             self._standalone = Graph([Phase(writes={result: value})]), [*operands, result]
         return self._standalone
