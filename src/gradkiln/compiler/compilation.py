@@ -38,6 +38,7 @@ class Compilation:
     # The passes before `select_algorithms` are the same on every device, and run without a backend or a chooser.
     backend: DeviceBackend
     chooser: Chooser | None
+    may_skip_rows = False
     # `plan_memory` creates the schedule, and `codegen` adds its commands.
     schedule: Schedule
 

@@ -18,6 +18,7 @@ from gradkiln.compiler.passes.hoist import hoist
 from gradkiln.compiler.passes.loop_matmuls import merge_gates, rotate_loop, split_gates, split_operands
 from gradkiln.compiler.passes.select_algorithms import select_algorithms
 from gradkiln.compiler.passes.simplify import contract_fma, simplify
+from gradkiln.compiler.passes.skip_rows import skip_rows
 from gradkiln.compiler.passes.stages import copy_host_operands, copy_results, save_state
 from gradkiln.compiler.schedule import Schedule
 from gradkiln.compiler.schedule_cache import ScheduleCacheEntry
@@ -47,6 +48,7 @@ PASSES = [
     CompilerPass("fold_batch_norm", _on_graph(fold_batch_norm), _is_fused),
     CompilerPass("decompose", _on_graph(decompose)),
     CompilerPass("simplify", _on_graph(simplify)),
+    CompilerPass("skip_rows", _on_graph(skip_rows), attrgetter("may_skip_rows")),
     CompilerPass("split_operands", _on_each_loop(split_operands), _has_loops),
     CompilerPass("simplify", _on_graph(simplify), _has_loops),
     CompilerPass("split_gates", _on_each_loop(split_gates), _has_loops),
@@ -87,6 +89,7 @@ def compile_graph(graph: Graph, backend: DeviceBackend, chooser: Chooser | None 
     if (schedule := entry.read() if entry else None) is None:
         compilation = Compilation(graph)
         compilation.backend, compilation.chooser = backend, chooser
+        compilation.may_skip_rows = graph.fused and chooser is None  # Chosen algorithms are for whole matmuls.
         schedule = _run_passes(compilation, PASSES).schedule
         _debug.show("lowered", schedule.graph.__str__)
         if entry:

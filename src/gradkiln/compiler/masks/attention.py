@@ -1,0 +1,160 @@
+"""Follows masks through attention: from the queries in use to the keys that they can see."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from gradkiln._dtypes import Shape, int32
+from gradkiln.compiler.masks import algebra
+from gradkiln.compiler.masks.algebra import Literal, Mask, mask_of
+from gradkiln.compiler.masks.flags import Flags
+from gradkiln.graph.graph import Input
+from gradkiln.graph.node import Node, ancestors
+from gradkiln.ops import elementwise as ew
+from gradkiln.ops.attention import HEADS_INSIDE, AttentionPass
+from gradkiln.ops.constants import Constant, fill, filled_with, iota
+from gradkiln.ops.reduction import reduce as reduce_axes
+from gradkiln.ops.views import Expand, Slice, expand, keep, swap_axes
+from gradkiln.sizes.dims import is_one, same
+
+# The axes of the batch and the sequence in attention's operands and results.
+ROW_AXES = (0, 2)
+# A key is hidden if its bias is this far below that of another. Scores that could make up for it have no digits left.
+_HIDING_GAP = 1e8
+_SWAPPED = dict(enumerate(HEADS_INSIDE))
+
+
+class Part(NamedTuple):
+    """One result of an attention pass, which holds all its results in one vector."""
+
+    attention: Node
+    number: int
+    shape: Shape
+
+    @staticmethod
+    def of(node: Node) -> "Part | None":
+        """Return the result that a node holds, if it is exactly one."""
+        whole, start, step = node, 0, 1
+        if isinstance(node.op, Slice):
+            whole, start, step = node.inputs[0], node.op.starts[0], node.op.steps[0]
+        if isinstance(whole.op, AttentionPass) and is_one(step):
+            for number, shape in enumerate(whole.op.part_shapes(whole.inputs)):
+                if same(start, 0) and same(node.size, math.prod(shape)):
+                    return Part(whole, number, shape)
+                start -= math.prod(shape)
+        return None
+
+    @property
+    def _stored_shape(self) -> Shape:
+        return tuple(self.shape[axis] for axis in HEADS_INSIDE)
+
+    def flattened(self, mask: Mask) -> Mask:
+        return algebra.reshaped(algebra.moved(mask, _SWAPPED), self._stored_shape, (math.prod(self.shape),))
+
+    def rows(self, flat: Mask) -> Mask:
+        mask = algebra.reshaped(flat, (math.prod(self.shape),), self._stored_shape)
+        return algebra.along(algebra.moved(mask, _SWAPPED), ROW_AXES)
+
+
+class _Sight(NamedTuple):
+    """What decides which keys a query sees. Where `replaced` is given and false, the bias counts as zero."""
+
+    bias: Node
+    replaced: Node | None
+    is_causal: bool
+
+    def visible(self) -> Node:
+        bias, shape = _unexpanded(self.bias), self.bias.shape
+        if self.replaced is not None:
+            bias = ew.where(_unexpanded(self.replaced), bias, 0)
+        if self.is_causal:
+            square = (1, 1, *shape[2:])
+            bias = ew.where(ew.less(iota(square, 2), iota(square, 3)), -math.inf, bias)
+        is_far_below = ew.less(_HIDING_GAP, ew.sub(reduce_axes("max", bias, [3]), bias))
+        return ew.bitwise_not(ew.bitwise_or(ew.equal(bias, -math.inf), is_far_below))
+
+
+@dataclass
+class _Closure:
+    """The positions of a sequence that has `queries` and every key that any of its positions sees, under `sights`."""
+
+    queries: Mask
+    sights: tuple[_Sight, ...]
+    shape: Shape
+    literal: Literal
+
+
+class SeenKeys:
+    def __init__(self, flags: Flags) -> None:
+        self._flags = flags
+        self._closures: list[_Closure] = []
+        self._can_hide: dict[Node, bool] = {}
+
+    def __call__(self, attention: Node, queries: Mask) -> Mask:
+        """Return the keys to which some of these queries give a weight."""
+        sight, (batch, _, length, keys) = self._sight(attention), attention.inputs[3].shape
+        if sight is None or not all(any(2 in literal.axes for literal in term) for term in queries):
+            return algebra.along(queries, [0])
+        shape = (batch, 1, length, 1)
+        if same(length, keys):
+            return mask_of(self._closure(sight, queries, shape).literal)
+
+        def make() -> Node:
+            return keep(_seen(sight.visible(), algebra.as_flags(queries, shape), (batch, 1, keys, 1)))
+
+        return mask_of(self._flags.literal((sight, queries), make, frozenset().union(*queries)))
+
+    def _sight(self, attention: Node) -> _Sight | None:
+        assert isinstance(attention.op, AttentionPass)
+        settings, bias = attention.op.settings, attention.inputs[3]
+        replaced = attention.inputs[-1] if settings.has_mask else None
+        if not self._flags.early.issuperset([bias, replaced or bias]):
+            return None
+        if bias not in self._can_hide:
+            self._can_hide[bias] = any(map(_may_be_far_below_zero, ancestors([bias])))
+        is_causal = settings.causal and not settings.is_soft
+        return _Sight(bias, replaced, is_causal) if is_causal or self._can_hide[bias] else None
+
+    def _closure(self, sight: _Sight, queries: Mask, shape: Shape) -> _Closure:
+        """In self-attention, one layer's keys are the queries of the layer before. A closed set serves all layers."""
+        literals, sights = frozenset().union(*queries), [sight]
+        for known in self._closures:
+            is_covered = algebra.is_within(queries, known.queries | mask_of(known.literal))
+            if sight in known.sights and is_covered:
+                return known
+            if known.literal in literals and known.shape == shape:
+                sights += known.sights  # Layers with different masks take turns.
+        distinct = tuple(dict.fromkeys(sights))
+
+        def make() -> Node:
+            visible, own = reduce(ew.bitwise_or, (x.visible() for x in distinct)), algebra.as_flags(queries, shape)
+            reached = ew.bitwise_or(own, _seen(visible, own, shape))
+            # Under a sliding window each layer reaches further. Then every key that any query sees is taken.
+            spreads = _any(ew.bitwise_and(_seen(visible, reached, shape), ew.bitwise_not(reached)), [2])
+            return keep(ew.bitwise_or(reached, _seen(visible, spreads, shape)))
+
+        literal = self._flags.literal((distinct, queries), make, literals)
+        self._closures.append(_Closure(queries, distinct, shape, literal))
+        return self._closures[-1]
+
+
+def _may_be_far_below_zero(node: Node) -> bool:
+    """Return whether a part of a bias can be a mask. A bias of parameters and small numbers only marks positions."""
+    if isinstance(node.op, Input | Constant):
+        return node.dtype.kind == "f" and getattr(node.op, "role", None) != "parameter"
+    return abs(filled_with(node) or 0) > _HIDING_GAP
+
+
+def _unexpanded(x: Node) -> Node:
+    if (value := filled_with(x)) is not None:
+        return fill(value, (1,) * len(x.shape), x.dtype)
+    return x.inputs[0] if isinstance(x.op, Expand) else x
+
+
+def _any(flags: Node, axes: list[int]) -> Node:
+    return ew.less(0, reduce_axes("max", ew.cast(flags, int32), axes))
+
+
+def _seen(visible: Node, queries: Node, shape: Shape) -> Node:
+    return expand(swap_axes(_any(ew.bitwise_and(visible, queries), [1, 2])), shape)

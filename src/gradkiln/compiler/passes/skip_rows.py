@@ -1,0 +1,105 @@
+"""Makes matmuls skip the rows that cannot reach a result, such as padding, ignored labels and unread positions.
+
+Two analyses of the whole step, gradients included, give each array its support and its demand (`compiler/masks/`). A
+matmul then computes only the rows that are in both, and a weight's gradient sums only the rows that can be nonzero.
+What follows a skipped row is *undefined*, and may even be NaN. So wherever an undefined value would be multiplied by
+zero, a selection puts the zero in its place.
+"""
+
+import math
+from functools import cache
+
+from gradkiln._dtypes import Shape
+from gradkiln.compiler.masks import algebra
+from gradkiln.compiler.masks.algebra import EVERYWHERE, Mask
+from gradkiln.compiler.masks.attention import SeenKeys
+from gradkiln.compiler.masks.demand import Demands
+from gradkiln.compiler.masks.flags import Flags
+from gradkiln.compiler.masks.support import Supports, absorbs_zero
+from gradkiln.graph.graph import Graph
+from gradkiln.graph.node import Node, Origin, attributed_to, substitute
+from gradkiln.graph.recurrence import Scopes
+from gradkiln.ops import elementwise as ew
+from gradkiln.ops.matmul import Matmul
+from gradkiln.ops.ragged import PackedRows
+from gradkiln.ops.views import expand, keep, swap_axes
+from gradkiln.sizes.dims import typical
+
+# Ordering the rows takes a few small kernels. With less work than this, they could cost a noticeable share of a step.
+MIN_FLOPS = 10**8
+_NO_LAYER = Origin("", backward=False)  # Masks are shared by many layers, and by both passes.
+
+
+def _flops(nodes: list[Node]) -> int:
+    return sum(typical(node.op.flops(node)) for node in nodes)
+
+
+def skip_rows(graph: Graph) -> Graph:
+    nodes = graph.nodes()
+    matmuls = [node for node in nodes if isinstance(node.op, Matmul)]
+    if not matmuls or _flops(matmuls) < MIN_FLOPS:
+        return graph
+    scopes = Scopes()
+    in_loops = [node for node in nodes if scopes.of(node)]
+    outside = [node for node in nodes if not scopes.of(node)]
+    most_rows = max(typical(size) for x in matmuls for size in (math.prod(x.shape[:-1]), x.inputs[0].shape[-1]))
+    flags = Flags(graph, nodes, most_rows)
+    seen_keys = SeenKeys(flags)
+    supports = Supports(outside, flags, seen_keys)
+    whole = [*graph.roots, *(operand for node in in_loops for operand in node.inputs)]
+    demands = Demands(outside, whole, flags, supports, seen_keys)
+    if not demands.skips or _flops(list(demands.skips)) < MIN_FLOPS:
+        return graph
+    rule = _Rewriter(flags, supports, demands).rewritten
+    roots = substitute(graph.roots, (node for node in nodes if node.inputs and node not in flags.early), rule)
+    return graph.with_roots(dict(zip(graph.roots, roots, strict=True)).__getitem__)
+
+
+class _Rewriter:
+    def __init__(self, flags: Flags, supports: Supports, demands: Demands) -> None:
+        self._supports, self._demands = supports, demands
+        of_attention = (mask for masks in demands.attention_operands.values() for mask in masks)
+        self._used_flags = flags.with_sources([*(skip.mask for skip in demands.skips.values()), *of_attention])
+        self._undefined: set[Node] = set()  # the nodes that may be undefined at some positions
+        self._stored, self._packed = cache(_stored), cache(_packed)
+
+    def rewritten(self, node: Node, original: Node) -> Node:
+        demands, reads_undefined = self._demands, not self._undefined.isdisjoint(original.inputs)
+        if (reads_undefined or original in demands.skips) and demands.of(original) != EVERYWHERE:
+            self._undefined.add(original)
+        if skip := demands.skips.get(original):
+            a, b = node.inputs
+            shape = a.shape[:-1] if skip.counts == "rows" else b.shape[:1]
+            size = math.prod(shape)
+            rows = self._packed(algebra.reshaped(skip.mask, shape, (size,)), size)
+            return rows.matmul(a, b) if skip.counts == "rows" else rows.weight_gradient(swap_axes(a), b)
+        if not reads_undefined:
+            return node
+        if masks := demands.attention_operands.get(original):
+            operands = zip(node.inputs, original.inputs, masks, strict=True)
+            return node.with_inputs(
+                [self._zeroed(x, mask) if old in self._undefined else x for x, old, mask in operands]
+            )
+        if absorbs_zero(original):
+            # Flags that no product uses leave nothing undefined.
+            support = algebra.mapped(self._supports.of(original), lambda x: x if x.flags in self._used_flags else None)
+            if not algebra.is_within(demands.of(original), support):
+                return self._zeroed(node, support)
+        return node
+
+    def _zeroed(self, x: Node, mask: Mask) -> Node:
+        """Return `x` at the mask's positions, and zero elsewhere."""
+        if mask == EVERYWHERE:
+            return x
+        axes = {axis for term in mask for literal in term for axis in literal.axes}
+        return ew.where(self._stored(mask, tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))), x, 0)
+
+
+def _stored(mask: Mask, shape: Shape) -> Node:
+    with attributed_to(_NO_LAYER):
+        return keep(expand(algebra.as_flags(mask, shape), shape))
+
+
+def _packed(mask: Mask, size: int) -> PackedRows:
+    with attributed_to(_NO_LAYER):
+        return PackedRows(_stored(mask, (size,)))
