@@ -22,6 +22,7 @@ from gradkiln.sizes.dims import is_one, same
 ROW_AXES = (0, 2)
 # A key is hidden if its bias is this far below that of another. Scores that could make up for it have no digits left.
 _HIDING_GAP = 1e8
+_MAX_SIGHTS = 4  # If layers have more distinct masks than this, following them all would cost more than it saves.
 _SWAPPED = dict(enumerate(HEADS_INSIDE))
 
 
@@ -98,7 +99,8 @@ class SeenKeys:
             return algebra.along(queries, [0])
         shape = (batch, 1, length, 1)
         if same(length, keys):
-            return mask_of(self._closure(sight, queries, shape).literal)
+            closure = self._closure(sight, queries, shape)
+            return mask_of(closure.literal) if closure else algebra.along(queries, [0])
 
         def make() -> Node:
             return keep(_seen(sight.visible(), algebra.as_flags(queries, shape), (batch, 1, keys, 1)))
@@ -116,7 +118,7 @@ class SeenKeys:
         is_causal = settings.causal and not settings.is_soft
         return _Sight(bias, replaced, is_causal) if is_causal or self._can_hide[bias] else None
 
-    def _closure(self, sight: _Sight, queries: Mask, shape: Shape) -> _Closure:
+    def _closure(self, sight: _Sight, queries: Mask, shape: Shape) -> _Closure | None:
         """In self-attention, one layer's keys are the queries of the layer before. A closed set serves all layers."""
         literals, sights = frozenset().union(*queries), [sight]
         for known in self._closures:
@@ -126,6 +128,8 @@ class SeenKeys:
             if known.literal in literals and known.shape == shape:
                 sights += known.sights  # Layers with different masks take turns.
         distinct = tuple(dict.fromkeys(sights))
+        if len(distinct) > _MAX_SIGHTS:
+            return None
 
         def make() -> Node:
             visible, own = reduce(ew.bitwise_or, (x.visible() for x in distinct)), algebra.as_flags(queries, shape)

@@ -8,7 +8,7 @@ from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node, users_of
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.concatenation import Concatenate, concatenate, concatenate_if_disjoint, parts_of
-from gradkiln.ops.constants import Constant, Fill, SizeValue, constant, fill, filled_with
+from gradkiln.ops.constants import Constant, Fill, Iota, SizeValue, constant, fill, filled_with
 from gradkiln.ops.host_call import HostCall
 from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import Expand, Permute, Reshape, Slice, expand, permute, reshape, take_range
@@ -21,7 +21,7 @@ def simplify(graph: Graph) -> Graph:
 
     def canonical(node: Node) -> Node:
         """Return the simplest form of a node. The recursion only visits the few nodes that a rule has just made."""
-        if node in done or not (node.inputs or isinstance(node.op, Fill | SizeValue)):
+        if node in done or not (node.inputs or isinstance(node.op, Fill | Iota | SizeValue)):
             return node
         inputs = tuple(map(canonical, node.inputs))
         node = node if inputs == node.inputs else node.with_inputs(inputs)
