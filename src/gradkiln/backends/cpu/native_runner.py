@@ -1,25 +1,27 @@
 """LLVM IR of the native runner, which interprets a command table, and of the loop in which worker threads wait.
 
-The runner publishes a launch by storing its task count in the `unclaimed` counter. A thread that decrements it from
-above zero owns a task, and only then reads the launch, so a worker that slept through launches can do no harm. The
-launch ends when its tasks are done, not when all workers have answered.
+Each worker has a share of a launch's tasks, which are adjacent. So in each step of a loop, a core mostly reads the
+weights that its cache already holds. The runner publishes a launch by storing each share's task count in a cache line
+of its own, so no counter is contended while all workers have tasks. A worker steals once its own share is used up.
 
-Next, the thread picks which task to run. Each worker has a share of adjacent tasks, and steals from other shares only
-when its own is used up. So in each step of a loop, a core mostly reads the weights that its cache already holds.
+A thread that decrements a share's count from above zero owns a task, and only then reads the launch, so a worker that
+slept through launches can do no harm. The launch ends when its tasks are done, not when all workers have answered.
 """
 
 from gradkiln._system import ThreadCalls
 from gradkiln.backends.cpu.commands import Command
 from gradkiln.backends.cpu.render import ENTRY
 
-# These are byte offsets in the pool's state, spaced so that no two fields share a cache line. A worker's share of
-# tasks is one word of two 32-bit halves: the number of the last launch that used it, and the count of tasks taken.
-UNCLAIMED, FINISHED, LAUNCH, WORKERS, SHARES, SHARE_BYTES = 0, 256, 512, 576, 640, 128
-# UNCLAIMED and FINISHED are counters that threads can sleep on. These are the offsets of a counter's other fields.
+# These are byte offsets in the pool's state, spaced so that no two fields share a cache line. PUBLISHED counts the
+# launches, and FINISHED the current one's tasks. PATIENCE is the number of pauses after which a waiting thread sleeps.
+PUBLISHED, FINISHED, LAUNCH, WORKERS, PATIENCE, SHARES, SHARE_BYTES = 0, 256, 512, 640, 704, 768, 128
+# PUBLISHED and FINISHED are counters that threads can sleep on. These are the offsets of a counter's other fields.
 SLEEPERS, MUTEX, CONDITION = 64, 128, 192
 
 # A waiting thread spins, since the next launch is usually near. It yields in case cores are scarce, and finally sleeps.
-_PAUSES_PER_YIELD, _PAUSES_BEFORE_SLEEP = 64, 8192
+_PAUSES_PER_YIELD, _PAUSES_BETWEEN_RUNS = 64, 8192
+# Waking the workers takes longer the more there are, so within a run they spin for longer too.
+_PAUSES_PER_WORKER = 4096
 
 # Each architecture has declarations, a spin loop's pause, a read of the floating-point mode into %mode, a write of
 # %mode, and the mode bits that flush denormals to zero.
@@ -64,8 +66,9 @@ define internal i64 @flush_denormals() noinline nounwind {{
 }}
 
 ; Waits until the counter has reached %target.
-define internal void @await(ptr %counter, i64 %target) nounwind {{
+define internal void @await(ptr %state, ptr %counter, i64 %target) nounwind {{
 entry:
+  %patience_address = getelementptr i8, ptr %state, i64 {PATIENCE}
   %sleepers = getelementptr i8, ptr %counter, i64 {SLEEPERS}
   %mutex = getelementptr i8, ptr %counter, i64 {MUTEX}
   %condition = getelementptr i8, ptr %counter, i64 {CONDITION}
@@ -83,7 +86,8 @@ wait:
   br i1 %due, label %yield, label %look
 yield:
   {ThreadCalls.YIELD}
-  %spun_out = icmp uge i64 %paused, {_PAUSES_BEFORE_SLEEP}
+  %patience = load atomic i64, ptr %patience_address monotonic, align 8
+  %spun_out = icmp uge i64 %paused, %patience
   br i1 %spun_out, label %add_sleeper, label %look
 add_sleeper:
   {ThreadCalls.LOCK}
@@ -121,76 +125,62 @@ done:
 }}
 
 %command = type {{ i64, ptr, i64, ptr }}  ; kind, kernel, tasks, arguments
-%launch = type {{ %command, ptr, i64, i64 }}  ; command, scratch, scratch stride, launch number
+%launch = type {{ %command, ptr, i64 }}  ; command, scratch, scratch stride
 
-; Takes the next task from a worker's share, or returns -1 if the share is used up.
-define internal i64 @take(ptr %state, i64 %owner, i64 %workers, i64 %tasks, i64 %launch) nounwind {{
-entry:
+define internal i64 @worker_count(ptr %state) nounwind {{
+  %address = getelementptr i8, ptr %state, i64 {WORKERS}
+  %workers = load i64, ptr %address
+  ret i64 %workers
+}}
+
+; Returns the address of the count of a share's unclaimed tasks.
+define internal ptr @share_of(ptr %state, i64 %owner) nounwind {{
   %offset = mul i64 %owner, {SHARE_BYTES}
   %shares = getelementptr i8, ptr %state, i64 {SHARES}
   %share = getelementptr i8, ptr %shares, i64 %offset
-  %scaled_first = mul i64 %owner, %tasks
-  %scaled_stop = add i64 %scaled_first, %tasks
-  %first = udiv i64 %scaled_first, %workers
-  %stop = udiv i64 %scaled_stop, %workers
-  %untouched = shl i64 %launch, 32
-  br label %look
-look:
-  %old = load atomic i64, ptr %share monotonic, align 8
-  %difference = sub i64 %old, %untouched
-  %is_current = icmp ult i64 %difference, {1 << 32}
-  %taken = select i1 %is_current, i64 %difference, i64 0
-  %task = add i64 %first, %taken
-  %any = icmp ult i64 %task, %stop
-  br i1 %any, label %try, label %done
-try:
-  %current = add i64 %untouched, %taken
-  %new = add i64 %current, 1
-  %outcome = cmpxchg ptr %share, i64 %old, i64 %new monotonic monotonic
-  %won = extractvalue {{ i64, i1 }} %outcome, 1
-  br i1 %won, label %done, label %look
-done:
-  %result = phi i64 [-1, %look], [%task, %try]
-  ret i64 %result
+  ret ptr %share
 }}
 
-; Claims and runs tasks until none is left, then reports how many it ran.
-define internal void @work(ptr %state, i64 %worker) nounwind {{
+; Returns the task after the last of a share. It rounds up, so that the runner's own share is never empty.
+define internal i64 @end_of_share(i64 %owner, i64 %workers, i64 %tasks) nounwind {{
+  %shares = add i64 %owner, 1
+  %scaled = mul i64 %shares, %tasks
+  %almost_one = sub i64 %workers, 1
+  %rounded = add i64 %scaled, %almost_one
+  %end = udiv i64 %rounded, %workers
+  ret i64 %end
+}}
+
+; Runs tasks of one share until it is used up, then reports how many it ran.
+define internal void @drain(ptr %state, i64 %worker, i64 %owner, i64 %workers) nounwind {{
 entry:
-  %unclaimed = getelementptr i8, ptr %state, i64 {UNCLAIMED}
   %finished = getelementptr i8, ptr %state, i64 {FINISHED}
   %current = getelementptr i8, ptr %state, i64 {LAUNCH}
-  %workers_address = getelementptr i8, ptr %state, i64 {WORKERS}
-  %workers = load i64, ptr %workers_address
-  br label %claim
-claim:
-  %last_owner = phi i64 [%worker, %entry], [%owner, %run]
+  %share = call ptr @share_of(ptr %state, i64 %owner)
+  br label %look
+look:  ; Unlike a decrement, a load leaves the line in the caches of the other threads that look.
   %ran = phi i64 [0, %entry], [%one_more, %run]
-  %left = atomicrmw sub ptr %unclaimed, i64 1 seq_cst
+  %seen = load atomic i64, ptr %share monotonic, align 8
+  %any = icmp sgt i64 %seen, 0
+  br i1 %any, label %claim, label %report
+claim:
+  %left = atomicrmw sub ptr %share, i64 1 acquire
   %claimed = icmp sgt i64 %left, 0
-  br i1 %claimed, label %search, label %report
-search:
-  %owner = phi i64 [%last_owner, %claim], [%next_owner, %move_on]
-  %launch = load %launch, ptr %current
-  %tasks = extractvalue %launch %launch, 0, 2
-  %number = extractvalue %launch %launch, 3
-  %task = call i64 @take(ptr %state, i64 %owner, i64 %workers, i64 %tasks, i64 %number)
-  %found = icmp sge i64 %task, 0
-  br i1 %found, label %run, label %move_on
-move_on:
-  %neighbour = add i64 %owner, 1
-  %next_owner = urem i64 %neighbour, %workers
-  br label %search
+  br i1 %claimed, label %run, label %report
 run:
+  %launch = load %launch, ptr %current
   %kernel = extractvalue %launch %launch, 0, 1
+  %tasks = extractvalue %launch %launch, 0, 2
   %arguments = extractvalue %launch %launch, 0, 3
   %all_scratch = extractvalue %launch %launch, 1
-  %share = extractvalue %launch %launch, 2
-  %offset = mul i64 %share, %worker
+  %stride = extractvalue %launch %launch, 2
+  %end = call i64 @end_of_share(i64 %owner, i64 %workers, i64 %tasks)
+  %task = sub i64 %end, %left
+  %offset = mul i64 %stride, %worker
   %scratch = getelementptr i8, ptr %all_scratch, i64 %offset
   call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
   %one_more = add i64 %ran, 1
-  br label %claim
+  br label %look
 report:
   %idle = icmp eq i64 %ran, 0
   br i1 %idle, label %done, label %add
@@ -198,6 +188,27 @@ add:
   atomicrmw add ptr %finished, i64 %ran seq_cst
   call void @wake(ptr %finished)
   br label %done
+done:
+  ret void
+}}
+
+; Drains each share of launch %number, starting with the worker's own. It stops early if another launch is published.
+define internal void @work(ptr %state, i64 %worker, i64 %number) nounwind {{
+entry:
+  %published = getelementptr i8, ptr %state, i64 {PUBLISHED}
+  %workers = call i64 @worker_count(ptr %state)
+  br label %visit
+visit:
+  %owner = phi i64 [%worker, %entry], [%next_owner, %visit]
+  call void @drain(ptr %state, i64 %worker, i64 %owner, i64 %workers)
+  %neighbour = add i64 %owner, 1
+  %wraps = icmp eq i64 %neighbour, %workers
+  %next_owner = select i1 %wraps, i64 0, i64 %neighbour
+  %unvisited = icmp ne i64 %next_owner, %worker
+  %latest = load atomic i64, ptr %published monotonic, align 8
+  %is_current = icmp eq i64 %latest, %number
+  %goes_on = and i1 %unvisited, %is_current
+  br i1 %goes_on, label %visit, label %done
 done:
   ret void
 }}
@@ -209,11 +220,13 @@ def worker_source(architecture: str) -> str:
     return f"""{_shared(architecture)}
 define void {ENTRY}(ptr %state, i64 %worker) nounwind {{
   call i64 @flush_denormals()
-  %unclaimed = getelementptr i8, ptr %state, i64 {UNCLAIMED}
+  %published = getelementptr i8, ptr %state, i64 {PUBLISHED}
   br label %forever
 forever:
-  call void @await(ptr %unclaimed, i64 1)
-  call void @work(ptr %state, i64 %worker)
+  %number = load atomic i64, ptr %published acquire, align 8
+  call void @work(ptr %state, i64 %worker, i64 %number)
+  %following = add i64 %number, 1
+  call void @await(ptr %state, ptr %published, i64 %following)
   br label %forever
 }}
 """
@@ -222,12 +235,44 @@ forever:
 def runner_source(architecture: str) -> str:
     """Return the source of `i64 (state, commands, count, scratch, stride)`, which is 0 if a guard stopped it."""
     return f"""{_shared(architecture)}
-define i64 {ENTRY}(ptr %state, ptr %commands, i64 %count, ptr %scratch, i64 %share) nounwind {{
+; Shares out a launch's tasks, takes part in them, and waits until all are done.
+define internal void @run_together(ptr %state, %launch %launch) nounwind {{
 entry:
-  %callers_mode = call i64 @flush_denormals()
-  %unclaimed = getelementptr i8, ptr %state, i64 {UNCLAIMED}
+  %published = getelementptr i8, ptr %state, i64 {PUBLISHED}
   %finished = getelementptr i8, ptr %state, i64 {FINISHED}
   %current = getelementptr i8, ptr %state, i64 {LAUNCH}
+  %workers = call i64 @worker_count(ptr %state)
+  %tasks = extractvalue %launch %launch, 0, 2
+  store %launch %launch, ptr %current
+  store atomic i64 0, ptr %finished monotonic, align 8
+  fence release
+  br label %share_out
+share_out:
+  %owner = phi i64 [0, %entry], [%next_owner, %share_out]
+  %start = phi i64 [0, %entry], [%end, %share_out]
+  %end = call i64 @end_of_share(i64 %owner, i64 %workers, i64 %tasks)
+  %length = sub i64 %end, %start
+  %share = call ptr @share_of(ptr %state, i64 %owner)
+  store atomic i64 %length, ptr %share monotonic, align 8
+  %next_owner = add i64 %owner, 1
+  %more = icmp ult i64 %end, %tasks
+  br i1 %more, label %share_out, label %publish
+publish:
+  %previous = atomicrmw add ptr %published, i64 1 seq_cst
+  %number = add i64 %previous, 1
+  call void @wake(ptr %published)
+  call void @work(ptr %state, i64 0, i64 %number)
+  call void @await(ptr %state, ptr %finished, i64 %tasks)
+  ret void
+}}
+
+define i64 {ENTRY}(ptr %state, ptr %commands, i64 %count, ptr %scratch, i64 %stride) nounwind {{
+entry:
+  %callers_mode = call i64 @flush_denormals()
+  %workers = call i64 @worker_count(ptr %state)
+  %patience = mul i64 %workers, {_PAUSES_PER_WORKER}
+  %patience_address = getelementptr i8, ptr %state, i64 {PATIENCE}
+  store atomic i64 %patience, ptr %patience_address monotonic, align 8
   br label %next
 next:
   %number = phi i64 [0, %entry], [%following, %guard], [%following, %alone], [%following, %together], [%target, %jump]
@@ -272,22 +317,14 @@ alone:
   call void %kernel(ptr %arguments, i64 0, ptr %scratch)
   br label %next
 together:
-  %previous = load %launch, ptr %current
-  %previous_number = extractvalue %launch %previous, 3
-  %launch_number = add i64 %previous_number, 1
-  %numbered = insertvalue %launch poison, i64 %launch_number, 3
-  %with_command = insertvalue %launch %numbered, %command %command, 0
+  %with_command = insertvalue %launch poison, %command %command, 0
   %with_scratch = insertvalue %launch %with_command, ptr %scratch, 1
-  %whole = insertvalue %launch %with_scratch, i64 %share, 2
-  store %launch %whole, ptr %current
-  store atomic i64 0, ptr %finished monotonic, align 8
-  store atomic i64 %tasks, ptr %unclaimed seq_cst, align 8
-  call void @wake(ptr %unclaimed)
-  call void @work(ptr %state, i64 0)
-  call void @await(ptr %finished, i64 %tasks)
+  %whole = insertvalue %launch %with_scratch, i64 %stride, 2
+  call void @run_together(ptr %state, %launch %whole)
   br label %next
 done:
   %completed = phi i64 [1, %next], [0, %guard]
+  store atomic i64 {_PAUSES_BETWEEN_RUNS}, ptr %patience_address monotonic, align 8
   call void @set_float_mode(i64 %callers_mode)
   ret i64 %completed
 }}

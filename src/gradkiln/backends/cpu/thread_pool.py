@@ -25,7 +25,7 @@ class ThreadPool:
         self._memory = ctypes.create_string_buffer(runner.SHARES + threads * runner.SHARE_BYTES + _ALIGNMENT)
         self._state = -(-ctypes.addressof(self._memory) // _ALIGNMENT) * _ALIGNMENT
         _WORD.from_address(self._state + runner.WORKERS).value = threads
-        for counter in (self._state + runner.UNCLAIMED, self._state + runner.FINISHED):
+        for counter in (self._state + runner.PUBLISHED, self._state + runner.FINISHED):
             init_native_condition(counter + runner.MUTEX, counter + runner.CONDITION)
         for worker in range(1, threads):
             # If a worker cannot be started, the others take its share of the tasks.
