@@ -127,7 +127,8 @@ def can_start_python() -> bool:
     return Path(sys.executable or "").name.startswith("python")
 
 
-def _words(path: Path) -> list[str]:
+def read_words(path: Path) -> list[str]:
+    """Return the words of a small text file, or none if it cannot be read."""
     try:
         return path.read_text().split()
     except OSError:
@@ -136,7 +137,7 @@ def _words(path: Path) -> list[str]:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """Yield this process's control groups and their parents, under cgroup v1 and v2. Each may set a limit."""
-    for line in _words(_MEMBERSHIP):
+    for line in read_words(_MEMBERSHIP):
         _, controllers, path = (line.split(":", 2) + ["", ""])[:3]
         if not controllers or controller in controllers.split(","):
             group = Path(path.lstrip("/"))
@@ -153,7 +154,8 @@ def usable_cores() -> int:
     """Return how many cores this process can keep busy, which a container's quota may limit."""
     cores = len(allowed_cores())
     for group in _cgroups("cpu"):
-        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota = read_words(group / "cpu.max")
+        quota = quota or read_words(group / "cpu.cfs_quota_us") + read_words(group / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return max(cores, 1)
@@ -163,7 +165,7 @@ def usable_memory() -> int:
     """Return the bytes of memory that this process may use, which a container may limit."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for group in _cgroups("memory"):
-        words = _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
+        words = read_words(group / "memory.max") + read_words(group / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdigit()]
     return min(limits)
 

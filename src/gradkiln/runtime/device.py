@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gradkiln._errors import ArgumentError, DeviceError, MissingPackageError, user_frame
-from gradkiln._system import ForkSafeLock, usable_cores, usable_memory
+from gradkiln._system import ForkSafeLock, usable_memory
+from gradkiln._topology import compute_cores
 from gradkiln.backends.cpu import target
 from gradkiln.backends.gpu import hardware
 
@@ -33,8 +34,8 @@ class Device:
     """Where programs run: `"cpu"`, a further logical CPU such as `"cpu:1"`, `"opencl:0"` or `"cuda:0"`.
 
     `"gpu"` is the best GPU, `"gpu:1"` the next, and `"auto"` the best GPU or else the CPU. Only a CPU takes `threads`,
-    which defaults to `GRADKILN_THREADS`, or else to the cores that affinity and the cgroup quota allow. Results do not
-    depend on the number of threads.
+    which defaults to `GRADKILN_THREADS`, or else to the fast physical cores that affinity and the cgroup quota allow.
+    Results do not depend on the number of threads.
     """
 
     def __init__(self, name: str, threads: int | None = None) -> None:
@@ -209,7 +210,7 @@ def _default_threads() -> int:
     text = os.environ.get("GRADKILN_THREADS", "").strip()
     if text and not (text.isdecimal() and 1 <= int(text) <= _MAX_THREADS):
         raise ArgumentError(f"GRADKILN_THREADS must be a whole number from 1 to {_MAX_THREADS}, but is {text!r}.")
-    return int(text) if text else usable_cores()
+    return int(text) if text else compute_cores()
 
 
 def gpu_of(device: Device | str) -> Device | None:

@@ -7,7 +7,7 @@ import pytest
 from oracle import normal, run_python
 
 import gradkiln as gk
-from gradkiln import _system
+from gradkiln import _system, _topology
 
 TRAINING = """
 import numpy as np, gradkiln as gk
@@ -92,6 +92,7 @@ def test_limits_obey_affinity_and_cgroups(membership, files, cores, memory, tmp_
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(_system, "_CGROUPS", tmp_path)
     monkeypatch.setattr(_system, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(_topology, "_DEVICES", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(6), raising=False)
     monkeypatch.delenv("GRADKILN_THREADS", raising=False)
     assert (gk.Device("cpu").threads, _system.usable_memory()) == (cores, memory)
