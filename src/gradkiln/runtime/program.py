@@ -333,6 +333,7 @@ def _describe(launch: Launch, sizes: RunSizes) -> KernelReport:
         algorithm=launch.algorithm or None,
         layer=launch.origin.layer,
         backward=launch.origin.backward,
+        tasks=sizes.of(launch.tasks),
         flops=sizes.of(launch.flops),
         bytes_read=sizes.of(launch.bytes_read),
         bytes_written=sizes.of(launch.bytes_written),

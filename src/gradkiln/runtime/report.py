@@ -46,12 +46,14 @@ class KernelReport:
     """One kernel launch. `name` lists the operators that are fused in it. `seconds` is set only in a profile.
 
     `algorithm` names the algorithm that emitted it, if any. It is "outer/inner" if one algorithm runs inside another.
+    `tasks` counts the pieces of work that threads share out, which on a GPU are work groups.
     """
 
     name: str
     algorithm: str | None
     layer: str
     backward: bool
+    tasks: int
     flops: int
     bytes_read: int
     bytes_written: int
