@@ -44,6 +44,10 @@ class KernelOp(Operator):
         """Return how many partial results a fused reduction over `reduced` leaves, or None if it cannot be fused."""
         return None
 
+    def can_accompany(self, node: Node, host: Node) -> bool:
+        """Return whether the kernel of `host`, which has the same first operand, can compute this node on the way."""
+        return False
+
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
         raise AssertionError(f"{self.name} has no loop nest")
 

@@ -43,6 +43,8 @@ class Fusion:
     members: dict[Node, AxisMap] = field(default_factory=dict)
     # The first member, if it brings its own loop nest. The other members are then its epilogue.
     anchor: Node | None = None
+    # A second kernel op, which the anchor's loop nest computes and stores too. It is a member with no domain axes.
+    companion: Node | None = None
     reduced: tuple[int, ...] = ()
     whole_rows: bool = False
     # The nodes that the kernel loads, each with the domain axes that it follows, or None for an irregular access.
@@ -57,6 +59,10 @@ class Fusion:
     running: RunningRows | None = None
     # If the fusion is a single copy that changes the contiguous axis, this is its operand's contiguous axis.
     transposed_from: int | None = None
+
+    @property
+    def epilogue(self) -> list[Node]:
+        return [node for node in self.members if node is not self.anchor and node is not self.companion]
 
     @property
     def reductions(self) -> list[Node]:

@@ -94,7 +94,11 @@ class Builder:
 
     def _prefetch(self, buffer: Buffer, offset: Index) -> None:
         if buffer.space == "argument" and (strided := offset.strided()) and strided[1] == 1:
-            self._block.append(ir.Prefetch(buffer, strided[0]))
+            self.prefetch(buffer, strided[0])
+
+    def prefetch(self, buffer: Buffer, offset: Index) -> None:
+        """Fetch a cache line ahead of its use. This is only a hint, so the offset need not lie inside the buffer."""
+        self._block.append(ir.Prefetch(buffer, offset))
 
     def register(self, initial: Value) -> Register:
         register = Register(initial.dtype, initial.lanes)

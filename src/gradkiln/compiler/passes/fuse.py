@@ -81,6 +81,8 @@ class _Fuser:
         self._final_folds: dict[Fusion, Fusion] = {}
         self._consumers: dict[Fusion, set[Fusion]] = defaultdict(set)
         self._readers: dict[Node, list[Fusion]] = defaultdict(list)
+        # This maps the first operand of a kernel op to the latest kernel whose anchor has it.
+        self._hosts: dict[Node, Fusion] = {}
         self._scopes = Scopes()
         self._row_axes: dict[Node, int | None] = {}
         # These track the kernels that compute scalars from scalars alone, and the latest one in each `_scalar_group`.
@@ -109,6 +111,9 @@ class _Fuser:
                     self._place_loop(node, access)
                 elif isinstance(node.op, HostCall):
                     self._place_host_call(node, access)
+                elif host := self._host_for(node, access):
+                    host.companion = node
+                    self._join(host, node, (None,) * len(node.shape), access)
                 elif node.inputs and node.size and node.op.computes:
                     self._place(node, access)
                 access = _Access({node: same_axes(node.shape)})
@@ -134,10 +139,24 @@ class _Fuser:
             fusion.loop, fusion.transposed_from = self._scopes.innermost(node), transposed_from
             axes = same_axes(domain.shape)
             self._fusions[fusion] = self._stages[node]
+            if fusion.anchor:
+                self._hosts[node.inputs[0]] = fusion
             if group:
                 self._scalar_kernels.add(fusion)
                 self._last_scalar_kernel[group] = fusion
         self._join(fusion, node, axes, access)
+
+    def _host_for(self, node: Node, access: _Access) -> Fusion | None:
+        """Return the kernel that can compute a kernel op as its companion, if there is one."""
+        if not isinstance(node.op, KernelOp) or not self._graph.fused:
+            return None
+        host = self._hosts.get(node.inputs[0])
+        if not (host and host.anchor and host.companion is None and node.op.can_accompany(node, host.anchor)):
+            return None
+        if self._fusions[host] != self._stages[node] or host.loop is not self._scopes.innermost(node):
+            return None
+        reads_host = any(self._producers.get(leaf) is host for leaf in access.reads)
+        return None if reads_host or self._closes_cycle(host, access) else host
 
     def _scalar_group(self, node: Node, access: _Access) -> tuple[int, bool] | None:
         """Return a scalar's group: its stage and whether it is a write. If launches are slow, a group shares a kernel.
@@ -233,7 +252,7 @@ class _Fuser:
             return False
         if kernel_op is not None and not (isinstance(kernel_op, KernelOp) and kernel_op.takes_epilogue):
             return False
-        if fusion.transposed_from is not None:
+        if fusion.transposed_from is not None or fusion.companion in access.reads:
             return False
         # In a ragged loop, a member without an axis of rows would keep the kernel from skipping finished rows.
         has_rows = (self._row_axes.get(x) is not None for x in (node, next(iter(fusion.members))))

@@ -91,8 +91,16 @@ def _reads_of_each_element(nodes: list[Node], users: dict[Node, list[Node]], sco
             * math.prod(typical(step_operator(step).count) for step in scopes.of(user) - scopes.of(node))
             / max(node.typical_size, 1)
             for user in users[node]
+            if not _shares_reads(user, node, users[node])
         )
     return reads
+
+
+def _shares_reads(user: Node, node: Node, users: list[Node]) -> bool:
+    """Return whether `user` will probably be the companion of another of the node's users, which reads it for both."""
+    if not isinstance(user.op, KernelOp) or user.inputs[0] is not node:
+        return False
+    return any(x.inputs[0] is node and user.op.can_accompany(user, x) for x in users)
 
 
 def _worth_recomputing(node: Node, expression: _Expression, reads: float, users: list[Node]) -> bool:

@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 
 from gradkiln._dtypes import DType
 from gradkiln.kernels.cpu.block_grid import BlockGrid, even_length
-from gradkiln.kernels.cpu.microkernel import FMAS_PER_CYCLE, MAX_VECTORS, RegisterTile
+from gradkiln.kernels.cpu.microkernel import MAX_VECTORS, RegisterTile
 from gradkiln.kernels.cpu.pack_input import MBlocks
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.window_axes import Axes
@@ -42,7 +42,6 @@ _PANEL_COUNTS = (1, 2, 3, 4, 6, 8, 16, 32)  # More panels reuse packed A more, a
 _M_BLOCK_SIZES, _MR_MULTIPLES = {round(1.19**power) for power in range(60)}, range(1, 33)
 _GRADIENT_KC = (16, 32, 64, 128, 256, 512)  # A larger KC packs the upstream gradient less often, in fewer tasks.
 _GRADIENT_M_BLOCKS = 8  # Only this many of the largest M blocks that fit are tried, since small ones reload C more.
-_DEPTHWISE_KC = (32, 64, 128, 256)  # More channels give longer runs of cache lines, and leave room for fewer points.
 
 
 @dataclass(frozen=True)
@@ -214,22 +213,3 @@ def weight_gradient_blockings(p: CpuGemmProblem) -> Iterator[Estimate]:
                     most = min(room, _MAX_SUMMED_POINTS)
                     blocking = Blocking(m_blocks, tile, kc, panels, splits, k_lanes=p.k_lanes, max_points=most)
                     yield elapsed(blocks * splits, cycles), blocking
-
-
-def depthwise_blockings(p: CpuGemmProblem, of_weights: bool) -> Iterator[Estimate]:
-    """Yield a depthwise convolution's blockings. In its problem, K is the number of channels and N is 1."""
-    lanes, capacity = p.processor.lanes(p.dtype), p.capacity(INPUT_SHARE)
-
-    for kc in sorted({even_length(p.K, limit, lanes) for limit in _DEPTHWISE_KC}):
-        line_cost = PACK_CYCLES * (1 if kc == p.K else 1 + _OVERFETCHED_LINES / p.lines(kc))
-        m_blockings = list(p.m_blockings(capacity // 2 // kc))  # The input and the result take half each.
-        fitting = [s for s in m_blockings if (s.packed_positions + s.results.volume) * kc <= capacity]
-        for m_blocks in fitting or m_blockings[:1]:
-            per_block = p.lines((m_blocks.packed_positions + m_blocks.results.volume + p.taps) * kc) * line_cost
-            per_block += m_blocks.grid.volume * ceil_div(kc, lanes) * p.taps / FMAS_PER_CYCLE
-            count, blocks = m_blocks.grid.count, ceil_div(p.K, kc)
-            most = m_blocks.grid.volume * capacity // ((m_blocks.packed_positions + m_blocks.results.volume) * kc)
-            for splits in split_counts(count) if of_weights else [count]:
-                cycles = per_block * ceil_div(count, splits) + of_weights * p.lines(p.taps * kc) * PARTIAL_CYCLES
-                blocking = Blocking(m_blocks, RegisterTile(1, 1, lanes), kc, 1, splits, max_points=most)
-                yield elapsed(blocks * splits, cycles), blocking

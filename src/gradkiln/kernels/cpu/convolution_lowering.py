@@ -13,11 +13,10 @@ from gradkiln.kernels.cpu import matmul_lowering, winograd_blocking
 from gradkiln.kernels.cpu.blocking import (
     Blocking,
     CpuGemmProblem,
-    depthwise_blockings,
     gemm_blockings,
     weight_gradient_blockings,
 )
-from gradkiln.kernels.cpu.depthwise import Depthwise, DepthwiseWeightGradient
+from gradkiln.kernels.cpu.depthwise import Depthwise, DepthwiseWeightGradient, depthwise_blockings
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.variants import Option, estimate, fastest, options
 from gradkiln.kernels.cpu.winograd import WinogradGemm, WinogradWeightGradient, transformed_weights
@@ -87,15 +86,15 @@ def depthwise(processor: Processor, node: Node, frozen: Container[Node]) -> Node
 
     is_weight_gradient, backward = isinstance(op, ConvolutionWeightGradient), isinstance(op, ConvolutionDataGradient)
     source = by_pair(image, outputs if backward else inputs)
-    problem = CpuGemmProblem(1, axes_of(op), channels, 1, node.dtype, processor)
-    blocking = estimate(depthwise_blockings, problem, is_weight_gradient)[1]
+    axes = (Axis.plain(op.batch), *map(Axis.backward, op.windows)) if is_weight_gradient else axes_of(op)
+    blocking = estimate(depthwise_blockings, CpuGemmProblem(1, axes, channels, 1, node.dtype, processor))[1]
     if is_weight_gradient:
-        gradient_op = DepthwiseWeightGradient(blocking=blocking, **label_and_flops(node))
-        shape = (blocking.splits, 1, *op.kernel, channels)
-        sums = sum_splits(Node(gradient_op, [source, by_pair(other, outputs)], shape, node.dtype))
+        gradient_op = DepthwiseWeightGradient(blocking=blocking, registers=processor.registers, **label_and_flops(node))
+        shape = (blocking.m_blocks.grid.count, 1, *op.kernel, channels)
+        sums = sum_splits(Node(gradient_op, [by_pair(other, outputs), source], shape, node.dtype))
         return reshape(permute(sums, (rank - 1, *range(rank - 1))), node.shape)
     weights = permute(reshape(other, (channels, 1, *op.kernel)), (*range(1, rank), 0))
-    positions = tuple(axis.size for axis in axes_of(op))
+    positions = tuple(axis.size for axis in axes)
     kernel_op = Depthwise(blocking=blocking, **label_and_flops(node))
     result = Node(kernel_op, [source, weights], (*positions, channels), node.dtype)
     if channels > node.shape[1]:

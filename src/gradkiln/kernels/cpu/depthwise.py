@@ -1,28 +1,59 @@
-"""Depthwise convolution and its gradients. Channels never mix, so vectors run along them and taps are unrolled."""
+"""Depthwise convolution and its gradients. Channels never mix, so vectors run along them and taps are unrolled.
+
+A task takes a block of positions, and sweeps it once for each vector of channels. Whatever belongs to a channel, such
+as the weights and batch norm's factors and sums, then stays in registers. The sweeps pass values on in *planes* of
+scratch, which hold one vector for each position. Hardware prefetchers miss such strided reads of the arrays, so each
+sweep prefetches for the next vector.
+
+The weight gradient reads the upstream gradient through the windows of the data gradient. So one kernel can compute
+both, and memory, which limits the speed, is read once.
+"""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 from gradkiln.graph.node import Node
-from gradkiln.kernels.cpu.block_grid import BlockGrid
-from gradkiln.kernels.cpu.gemm import MBlockedOp
-from gradkiln.kernels.cpu.pack_input import PackedInput
-from gradkiln.kernels.cpu.weight_gradient import SplitSumOp
+from gradkiln.kernels.cpu.block_grid import BlockGrid, even_length
+from gradkiln.kernels.cpu.blocking import Blocking, CpuGemmProblem, Estimate, elapsed
+from gradkiln.kernels.cpu.gemm import BlockedOp, MBlockedOp
+from gradkiln.kernels.cpu.loop_nest import Region, sweep_columns
+from gradkiln.kernels.cpu.microkernel import RegisterTile
+from gradkiln.kernels.cpu.pack_input import MBlocks, PackedInput
+from gradkiln.kernels.cpu.streams import Streams
 from gradkiln.kernels.fusion import FusedBody
-from gradkiln.kernels.window_axes import taps_by_phase
+from gradkiln.kernels.window_axes import Tap, taps_by_phase
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, ceil_div
-from gradkiln.loops.values import Value, literal, multiply_add
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel
+from gradkiln.loops.values import Value, index_value, literal, multiply_add
 
 _CHAINS = 3  # More chains of multiply-adds would hide more latency, but each costs one more addition.
+_SPARE_REGISTERS = 3  # The weight gradient's sums leave this many registers for their operands.
+_PLANE_SHARE = 1 / 16  # A plane may cover this share of the L2 cache, which also holds the lines prefetched for it.
+_MAX_WIDTHS = (16, 32, 64)  # A block of long rows would be mostly halo, so narrower blocks are tried too.
+_TASK_POSITIONS = 2048  # A task takes enough vectors of channels to sweep about this many positions.
+# These are the estimated cycles for a position of a plane, for starting a row of it, and for starting a sweep.
+_POSITION_CYCLES, _ROW_CYCLES, _SWEEP_CYCLES = 12, 30, 300
 
 
-def _dot(pairs: list[tuple[Value, Value]]) -> Value:
-    """Return a dot product. Unless it is short, it is summed in independent chains, which can overlap."""
-    chains = [pairs[start::_CHAINS] for start in range(_CHAINS)] if len(pairs) > 2 * _CHAINS else [pairs]
-    sums = [reduce(lambda total, pair: multiply_add(pair[0], pair[1], total), rest, a * b) for (a, b), *rest in chains]
-    return reduce(Value.__add__, sums)
+def depthwise_blockings(p: CpuGemmProblem) -> Iterator[Estimate]:
+    """Yield a depthwise convolution's blockings. In its problem, K is the number of channels and N is 1."""
+    lanes, sizes = p.processor.lanes(p.dtype), tuple(axis.points for axis in p.axes)
+    # However narrow a vector is, its position takes a whole cache line of each array.
+    max_plane = max(int(p.lines(p.capacity(_PLANE_SHARE))), 4 * p.taps)
+    strips = [(*sizes[:-1], even_length(sizes[-1], width)) for width in (sizes[-1], *_MAX_WIDTHS)]
+    grids = (BlockGrid.of_about(x, blocks.grid.volume) for blocks in p.m_blockings(max_plane) for x in strips)
+    for lengths in dict.fromkeys(grid.lengths for grid in grids):
+        m_blocks = MBlocks(p.axes, BlockGrid(sizes, lengths))
+        points, largest = m_blocks.grid.volume, max(m_blocks.packed_positions, m_blocks.results.volume)
+        if largest > max_plane and points > 1:
+            continue
+        kc = even_length(p.K, lanes * ceil_div(_TASK_POSITIONS, largest), lanes)
+        cycles = (m_blocks.packed_positions + m_blocks.results.volume) * _POSITION_CYCLES + points * p.taps
+        cycles += points // lengths[-1] * _ROW_CYCLES + _SWEEP_CYCLES
+        blocking = Blocking(m_blocks, RegisterTile(1, 1, lanes), kc, max_points=points * max_plane // largest)
+        yield elapsed(m_blocks.grid.count * ceil_div(p.K, kc), cycles * ceil_div(kc, lanes)), blocking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,63 +65,158 @@ class Depthwise(MBlockedOp):
         return self.passes_over(node, operand, m_blocks.grid.count if operand else m_blocks.rereads)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
-        source, weights = body.readers(node)
-        plan, m_blocks, lanes = self.blocking, self.blocking.m_blocks, self.blocking.tile.lanes
-        channels = node.shape[-1]
-        m_block, block = k.parallel(m_blocks.grid.count, ceil_div(channels, plan.channels))
-        corner = m_blocks.grid.corner(m_block)
-        packed = PackedInput(k, m_blocks, plan.channels, node.dtype)
-        results = k.scratch(node.dtype, m_blocks.results.volume * plan.channels)
-        phase_positions = itertools.product(*map(range, m_blocks.phase_counts))
-        phases = list(zip(phase_positions, taps_by_phase(m_blocks.axes), strict=True))
+        task, companion = _DepthwiseTask(body, self.blocking, node.inputs[0]), body.fusion.companion
+        results = k.scratch(node.dtype, task.results.volume * task.lanes)
+        gradient = companion and _WeightGradientSums(task, companion)
+        streams = Streams.of_epilogue(body)
 
-        for first, count in k.block(block, channels, plan.channels):
-            packed.fill(source, corner, first, count, lanes)
-            for channel in k.vectors(count, lanes):
-                factors = {t: weights((*map(Index, t.position), first + channel)) for _, taps in phases for t in taps}
-                for point in k.grid(m_blocks.grid.lengths):
-                    start = packed.offset_of_point(point) + channel
-                    for phase, taps in phases:
-                        pairs = [(k.load(packed.buffer, start + packed.offset_of_tap(t)), factors[t]) for t in taps]
-                        total = _dot(pairs) if pairs else literal(0, node.dtype)
-                        k.store(results, m_blocks.result_row(point, phase) * plan.channels + channel, total)
+        def rows(channel: Index) -> Iterator[Position]:
+            for at in task.result_positions(streams, channel):
+                if gradient:
+                    gradient.keep_input(at, channel)
+                yield at
 
-        grid = BlockGrid(node.shape, (*m_blocks.results.lengths, plan.channels))
-        self.finish(body, results, grid, m_blocks.result_corner(corner), block, slot=m_block)
+        body.given[node] = lambda at: k.load(results, task.in_plane(at[:-1], at[-1].lanes))
+        for channel in task.vectors():
+            task.pack_source(channel)
+            weight = partial(body.value, node.inputs[1])
+            factors = {t: weight((*map(Index, t.position), channel)) for taps in task.taps for t in taps}
+            for start, places in task.points(channel.lanes):
+                for place, taps in zip(places, task.taps, strict=True):
+                    pairs = [(task.source_at(start, tap), factors[tap]) for tap in taps]
+                    k.store(results, place, _dot(pairs) if pairs else literal(0, node.dtype))
+            region = Region(partial(rows, channel), task.result_corner, channel.first_lane, channel.lanes)
+            sweep_columns(k, body, region, task.lanes, task.m_block)
+            if gradient:
+                gradient.store(channel)
 
 
 @dataclass(frozen=True, kw_only=True)
-class DepthwiseWeightGradient(SplitSumOp):
-    """`result[split, tap, c] = sum over the split's p of source[p + tap, c] * upstream[p, c]`"""
+class DepthwiseWeightGradient(BlockedOp):
+    """`result[block, tap, c] = sum over the block's p of upstream[p + tap, c] * input[p, c]`
+
+    The blocking and the taps are those of the data gradient.
+    """
+
+    registers: int
+
+    takes_epilogue = False
 
     def reads(self, node: Node, operand: int) -> float:
         return self.passes_over(node, operand, 1 if operand else self.blocking.m_blocks.rereads)
 
+    def can_accompany(self, node: Node, host: Node) -> bool:
+        return isinstance(host.op, Depthwise) and host.op.blocking == self.blocking
+
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
-        source, upstream = body.readers(node)
-        plan, m_blocks, lanes = self.blocking, self.blocking.m_blocks, self.blocking.tile.lanes
-        splits, *kernel, channels = node.shape
-        split, block = k.parallel(splits, ceil_div(channels, plan.channels))
-        (taps,) = taps_by_phase(m_blocks.axes)
-        packed = PackedInput(k, m_blocks, plan.channels, node.dtype)
-        packed_upstream = PackedInput(k, m_blocks.without_windows(), plan.channels, node.dtype)
-        results = self.zeros(k, node, len(taps) * plan.channels)
+        task = _DepthwiseTask(body, self.blocking, node.inputs[0])
+        gradient, streams = _WeightGradientSums(task, node), Streams.of_operand(body, node.inputs[1])
+        for channel in task.vectors():
+            task.pack_source(channel)
+            for at in task.result_positions(streams, channel):
+                gradient.keep_input(at, channel)
+            gradient.store(channel)
 
-        for corner in self.corners(k, split):
-            for first, count in k.block(block, channels, plan.channels):
-                packed.fill(source, corner, first, count, lanes)
-                packed_upstream.fill(upstream, corner, first, count, lanes)
-                for channel in k.vectors(count, lanes):
-                    places = [channel + number * plan.channels for number in range(len(taps))]
-                    sums = [k.register(literal(0, node.dtype, channel.lanes)) for _ in taps]
-                    for point in k.grid(m_blocks.grid.lengths):
-                        factor = k.load(packed_upstream.buffer, packed_upstream.offset_of_point(point) + channel)
-                        start = packed.offset_of_point(point) + channel
-                        for tap, total in zip(taps, sums, strict=True):
-                            value = k.load(packed.buffer, start + packed.offset_of_tap(tap))
-                            k.assign(total, multiply_add(value, factor, k.read(total)))
-                    for place, total in zip(places, sums, strict=True):
-                        k.store(results, place, k.load(results, place) + k.read(total))
 
-        grid = BlockGrid(node.shape, (1, *kernel, plan.channels))
-        self.finish(body, results, grid, (split, *(ZERO for _ in kernel)), block)
+def _dot(pairs: list[tuple[Value, Value]]) -> Value:
+    """Return a dot product. Unless it is short, it is summed in independent chains, which can overlap."""
+    chains = [pairs[start::_CHAINS] for start in range(_CHAINS)] if len(pairs) > 2 * _CHAINS else [pairs]
+    sums = [reduce(lambda total, pair: multiply_add(pair[0], pair[1], total), rest, a * b) for (a, b), *rest in chains]
+    return reduce(Value.__add__, sums)
+
+
+class _DepthwiseTask:
+    """The loops of one task, and the plane of its source."""
+
+    def __init__(self, body: FusedBody, plan: Blocking, source: Node) -> None:
+        k, m_blocks = body.k, plan.m_blocks
+        self.body, self.lanes, self.results = body, plan.tile.lanes, m_blocks.results
+        self._k, self._plan, self._source, self._channels = k, plan, source, source.shape[-1]
+        self.m_block, self._block = k.parallel(m_blocks.grid.count, ceil_div(self._channels, plan.kc))
+        self._corner = m_blocks.grid.corner(self.m_block)
+        self.result_corner, self.taps = m_blocks.result_corner(self._corner), taps_by_phase(m_blocks.axes)
+        self._packed = PackedInput(k, m_blocks, self.lanes, source.dtype)
+        # The padding is at the same places for every vector, so it is written once.
+        for position in k.serial(0, m_blocks.packed_positions):
+            k.store(self._packed.buffer, position * self.lanes + lane(self.lanes), literal(0, source.dtype))
+
+    def vectors(self) -> Iterator[Index]:
+        k, each = self._k, ceil_div(self._plan.kc, self.lanes)
+        whole, rest = divmod(self._channels, self.lanes)
+        for number in k.serial(self._block * each, (self._block * each + each).at_most(whole)):
+            yield number * self.lanes + lane(self.lanes)
+        if rest:
+            with k.when(index_value(self._block).equals(whole // each)):
+                yield lane(rest) + whole * self.lanes
+
+    def _to_next_vector(self, channel: Index, scales: Sequence[int], shape: Sequence[int]) -> Index:
+        """Return the distance, in an array of `shape`, from a vector to the next of this or the following task."""
+        grid, count = self._plan.m_blocks.grid, ceil_div(self._channels, self.lanes)
+        following = channel.first_lane // self.lanes + 1
+        corner = grid.corner((self.m_block + following // count).at_most(grid.count - 1))
+        moves = [(new - old) * scale for new, old, scale in zip(corner, self._corner, scales, strict=True)]
+        return ravel((*moves, following % count * self.lanes - channel.first_lane), shape)
+
+    def pack_source(self, channel: Index) -> None:
+        k, m_blocks, source = self._k, self._plan.m_blocks, self._source
+        streams = Streams.of_operand(self.body, source)
+        ahead = self._to_next_vector(channel, [axis.step for axis in m_blocks.axes], source.shape)
+        for slots, at in self._packed.positions_inside(self._corner):
+            streams.prefetch(ravel((*at, channel.first_lane), source.shape) + ahead)
+            place = self._packed.offset_of_slots(slots) + lane(channel.lanes)
+            k.store(self._packed.buffer, place, self.body.value(source, (*at, channel)))
+
+    def source_at(self, start: Index, tap: Tap) -> Value:
+        return self._k.load(self._packed.buffer, start + self._packed.offset_of_tap(tap))
+
+    def points(self, width: int) -> Iterator[tuple[Index, list[Index]]]:
+        """Loop over the block's points. Yield each one's offsets in the planes: of the source, and of each phase."""
+        m_blocks = self._plan.m_blocks
+        phases = list(itertools.product(*map(range, m_blocks.phase_counts)))
+        for point in self._k.grid(m_blocks.grid.lengths):
+            places = [m_blocks.result_row(point, phase) * self.lanes + lane(width) for phase in phases]
+            yield self._packed.offset_of_point(point) + lane(width), places
+
+    def result_positions(self, streams: Streams, channel: Index) -> Iterator[Position]:
+        shape = (*self.results.sizes, self._channels)
+        ahead = self._to_next_vector(channel, self._plan.m_blocks.phase_counts, shape)
+        for at in self.results.points(self._k, self.result_corner):
+            streams.prefetch(ravel((*at, channel.first_lane), shape) + ahead)
+            yield at
+
+    def in_plane(self, at: Position, width: int) -> Index:
+        """Return where a plane of results holds a position."""
+        # Along an axis of length 1, `at` may hold 0 rather than the loop's variable.
+        along = zip(at, self.result_corner, self.results.sizes, strict=True)
+        within = [i - start if size != 1 else ZERO for i, start, size in along]
+        return ravel(within, self.results.lengths) * self.lanes + lane(width)
+
+
+class _WeightGradientSums:
+    """Keeps the convolution's input in a plane, and sums its products with the source's plane for each tap."""
+
+    def __init__(self, task: _DepthwiseTask, node: Node) -> None:
+        k = task.body.k
+        self._k, self._task, self._node = k, task, node
+        self._inputs = k.scratch(node.dtype, task.results.volume * task.lanes)
+        # A block may reach past the input's edge, where it must add nothing.
+        for position in k.serial(0, task.results.volume):
+            k.store(self._inputs, position * task.lanes + lane(task.lanes), literal(0, node.dtype))
+
+    def keep_input(self, at: Position, channel: Index) -> None:
+        value = self._task.body.value(self._node.inputs[1], (*at, channel))
+        self._k.store(self._inputs, self._task.in_plane(at, channel.lanes), value)
+
+    def store(self, channel: Index) -> None:
+        k, task, node = self._k, self._task, self._node
+        assert isinstance(node.op, DepthwiseWeightGradient)
+        taps = [(phase, tap) for phase, of_phase in enumerate(task.taps) for tap in of_phase]
+        at_once = even_length(len(taps), node.op.registers - _SPARE_REGISTERS)
+        for first in range(0, len(taps), at_once):
+            sums = {tap: k.register(literal(0, node.dtype, channel.lanes)) for tap in taps[first : first + at_once]}
+            for start, places in task.points(channel.lanes):
+                for (phase, tap), total in sums.items():
+                    factor = k.memoize((self, phase), partial(k.load, self._inputs, places[phase]))
+                    k.assign(total, multiply_add(task.source_at(start, tap), factor, k.read(total)))
+            for (_, tap), total in sums.items():
+                task.body.store(node, (task.m_block, *map(Index, tap.position), channel), k.read(total))

@@ -123,7 +123,7 @@ class Region:
 
 def sweep_columns(k: Builder, body: FusedBody, region: Region, lanes: int, slot: Index) -> None:
     """Compute every member over a region. Reductions run down its columns, and are stored as partial result `slot`."""
-    reductions = body.fusion.reductions
+    reductions, members = body.fusion.reductions, [x for x in body.fusion.members if x is not body.fusion.companion]
     # Totals are loaded and stored as whole vectors, since a partial store would stall the load that follows it.
     whole = ceil_div(as_index(region.width).high, lanes) * lanes
     totals = {reduction: k.scratch(reduction.dtype, whole) for reduction in reductions}
@@ -133,7 +133,7 @@ def sweep_columns(k: Builder, body: FusedBody, region: Region, lanes: int, slot:
     for row in region.rows():
         for column in k.vectors(region.width, lanes):
             at, place = region.at(row, column), column.first_lane + lane(lanes)
-            values = {member: body.member(member, at) for member in body.fusion.members if member not in totals}
+            values = {member: body.member(member, at) for member in members if member not in totals}
             for reduction, total in totals.items():
                 term = pad_lanes(splat(body.term(reduction, at), column.lanes), lanes, identity_of(reduction))
                 k.store(total, place, operator_of(reduction).combine(k.load(total, place), term))

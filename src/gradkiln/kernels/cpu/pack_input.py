@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -54,6 +54,15 @@ class Span:
     def source(self, first_point: Index, slot: Index) -> Index:
         within = slot if self._gap is None else slot % self.length * self.axis.step + slot // self.length * self._gap
         return first_point * self.axis.step + self.axis.shifts[0] + within
+
+    def inside(self, k: Builder, first_point: Index) -> Iterator[tuple[Index, Index]]:
+        """Loop over the slots that are not padding, and yield each with its source position."""
+        length, step = (self.extent, 1) if self._gap is None else (self.length, self.axis.step)
+        for run in k.serial(0, 1 if self._gap is None else len(self.axis.shifts)):
+            start = self.source(first_point, run * length)
+            first, stop = ((bound - start + (step - 1)) // step for bound in (0, self.axis.source))
+            for number in k.serial(first.at_least(0), stop.at_most(length)):
+                yield run * length + number, index_value(start + number * step).as_index(0, self.axis.source - 1)
 
     def slot_of_point(self, point: Index) -> Index:
         return point * self.axis.step if self._gap is None else point
@@ -157,6 +166,15 @@ class PackedInput:
                 at = (*source, first_channel + channel)
                 value = k.padded(read, at, [*sizes, at[-1].high + 1], 0)
                 k.store(self.buffer, dot(slots, self._strides) + channel * self.channel_stride, value)
+
+    def positions_inside(self, corner: Position, axis: int = 0) -> Iterator[tuple[Position, Position]]:
+        """Loop over the block at `corner`, without its padding. Yield the slots and the source position of each."""
+        if axis == len(self._spans):
+            yield (), ()
+            return
+        for slot, source in self._spans[axis].inside(self._k, corner[axis]):
+            for slots, sources in self.positions_inside(corner, axis + 1):
+                yield (slot, *slots), (source, *sources)
 
     def offset_of_point(self, point: Position) -> Index:
         return dot(list(map(Span.slot_of_point, self._spans, point)), self._strides)

@@ -1,0 +1,33 @@
+"""Depthwise convolution on images of several blocks, and its two gradients in one kernel."""
+
+import numpy as np
+import pytest
+from oracle import compare, cross_entropy, normal, sample
+
+import gradkiln as gk
+from gradkiln import nn, optim
+
+CASES = [
+    ((2, 37, 45, 71), {"kernel": 3, "stride": 2, "padding": 1}),
+    ((3, 20, 37, 35), {"kernel": 7, "padding": 3}),
+    ((1, 5, 40, 50), {"kernel": 3, "dilation": 18, "padding": 18}),
+    ((2, 33, 23, 90), {"kernel": 2, "stride": 3}),
+    ((5, 48, 31, 29), {"kernel": 5, "stride": 2, "dilation": 3, "padding": 9}),
+]
+
+
+@pytest.mark.parametrize(("shape", "options"), sample(CASES, 2))
+def test_blocks_with_fused_work_on_both_sides(shape, options):
+    settings = {name: value for name, value in options.items() if name != "kernel"}
+
+    def layer(api, x, w):
+        return api.F.conv2d(x.tanh() + 1, w, groups=shape[1], **settings).sigmoid()
+
+    compare(layer, normal(*shape), normal(shape[1], 1, options["kernel"], options["kernel"]), eager=False)
+
+
+def test_both_gradients_are_one_kernel():
+    model = nn.Sequential(nn.Conv2d(3, 20, 1), nn.ReLU6(), nn.Conv2d(20, 20, 3, 2, groups=20), nn.Flatten())
+    trainer = gk.Trainer(model, cross_entropy, optim.SGD(model.parameters(), 0.1))
+    names = [kernel.name for kernel in trainer.plan(normal(4, 3, 9, 9), np.arange(4)).kernels]
+    assert "convolution_data_gradient+convolution_weight_gradient+where+sum" in names
