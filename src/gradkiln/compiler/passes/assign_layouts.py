@@ -2,7 +2,9 @@
 
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node, Order, innermost_axis
+from gradkiln.kernels.fusion import MIN_TRANSPOSED
 from gradkiln.ops.adaptive_pooling import Overlap
+from gradkiln.ops.convolution import ConvolutionWeightGradient
 from gradkiln.ops.elementwise import Pointwise
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.pooling import Pooling, Unpool
@@ -27,6 +29,8 @@ def assign_layouts(graph: Graph) -> Graph:
             suited = [x for x in node.inputs if x.innermost == innermost_axis(x.shape, order)]
             node = node.with_inputs([x if x in suited else assign_layout(keep(x, order)) for x in node.inputs])
         may_transpose = isinstance(node.op, Matmul) and node.op != RaggedMatmul("rows")
+        if isinstance(node.op, ConvolutionWeightGradient) and original in wanted:
+            return _in_layout_of_weight(assign_layout(node), _with_layout(node, wanted[original]))
         return _with_layout(node, wanted.get(original)) if may_transpose else assign_layout(node)
 
     return graph.rewrite(rule)
@@ -41,6 +45,16 @@ def _with_layout(node: Node, order: Order | None) -> Node:
     if order is not None and (long_axes := [axis for axis in order if node.shape[axis] != 1]) == sorted(long_axes):
         order = None
     return node if order == node.order else Node(node.op, node.inputs, node.shape, node.dtype, order, node.origin)
+
+
+def _in_layout_of_weight(natural: Node, wanted: Node) -> Node:
+    """Transpose a weight's gradient once, or its update would gather every operand.
+
+    The node asks for the wanted layout too. If its algorithm can write that, the copy fuses into its kernel.
+    """
+    if natural.innermost == wanted.innermost or natural.typical_size < MIN_TRANSPOSED:
+        return natural
+    return assign_layout(keep(wanted, wanted.order))
 
 
 def _pooling_layout(node: Node) -> Order | None:

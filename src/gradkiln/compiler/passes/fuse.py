@@ -4,6 +4,8 @@ Nodes are visited in topological order. Each joins the kernel of a producer, or 
 if it can be computed there position by position and no other kernel has to run in between.
 """
 
+import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -64,8 +66,15 @@ def _transposed_axis(node: Node, access: _Access) -> int | None:
     assert old is not None and new is not None
     large = {x: axes for x, axes in access.reads.items() if axes is None or x.typical_size >= node.typical_size}
     contiguous = {old if axes is None else axes[leaf.innermost or 0] for leaf, axes in large.items()}
-    is_long = min(typical(node.shape[old]), typical(node.shape[new])) >= _MIN_TRANSPOSED_LENGTH
+    is_long = min(typical(node.shape[old]), _shared_run(node, node.inputs[0])) >= _MIN_TRANSPOSED_LENGTH
     return old if old != new and contiguous == {old} and is_long else None
+
+
+def _shared_run(node: Node, other: Node) -> int:
+    """Return the elements in the node's last axes that are adjacent in another layout too, as a filter's taps are."""
+    mine, theirs = ([axis for axis in reversed(x.layout) if x.shape[axis] != 1] for x in (node, other))
+    pairs = zip(mine, theirs[theirs.index(mine[0]) :], strict=False)
+    return math.prod(typical(node.shape[axis]) for axis, _ in itertools.takewhile(lambda x: x[0] == x[1], pairs))
 
 
 def fuse(c: Compilation) -> None:

@@ -24,14 +24,16 @@ from gradkiln.kernels.cpu.winograd_transforms import SCHEMES, WinogradScheme
 from gradkiln.kernels.fusion import MIN_TRANSPOSED
 from gradkiln.kernels.implicit_gemm import axes_of, convolution_of, label_and_flops, sum_splits
 from gradkiln.kernels.window_axes import Axis
+from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.loops.index import ceil_div
-from gradkiln.ops.convolution import ConvolutionDataGradient, ConvolutionWeightGradient
-from gradkiln.ops.views import expand, flip, keep, permute, reshape
-from gradkiln.ops.window import channels_last
+from gradkiln.ops.convolution import ConvolutionDataGradient, ConvolutionPass, ConvolutionWeightGradient
+from gradkiln.ops.views import Slice, expand, flip, keep, permute, reshape, swap_axes
+from gradkiln.ops.window import Window, channels_last
 from gradkiln.sizes.dims import is_dynamic
 
 # The depthwise loop copies its input for each input-output channel pair of a group, so it suits only a few pairs.
 _MAX_PAIRS = 4
+_TRANSPOSE_CYCLES = 64  # A cache line of a weight's gradient costs this much to store, transpose and read again.
 _WINOGRAD_MARGIN = 1.15  # Winograd has a larger rounding error, so its estimate must win by this factor.
 
 
@@ -61,7 +63,27 @@ def direct(processor: Processor, lowerings: implicit_gemm.GemmLowerings, node: N
         image = _with_channels_last(image)
     if isinstance(node.op, ConvolutionWeightGradient):
         other = _with_channels_last(other)
-    return implicit_gemm.direct_convolution(lowerings, node.with_inputs([image, other]), frozen)
+    node = node.with_inputs([image, other])
+    if swapped := _swapped_weight_gradient(processor, node):
+        return swap_axes(implicit_gemm.direct_convolution(lowerings, swapped, frozen), 0, 1)
+    return implicit_gemm.direct_convolution(lowerings, node, frozen)
+
+
+def _swapped_weight_gradient(processor: Processor, node: Node) -> Node | None:
+    """Return the transpose of a 1 x 1 weight gradient, if that has the wanted layout and is faster in all."""
+    op, (image, upstream) = convolution_of(node), node.inputs
+    if not isinstance(op, ConvolutionWeightGradient) or node.innermost != 1 or op.groups != 1:
+        return None
+    if not all(w.kernel == 1 and w.stays_within(0, w.size) for w in op.windows):
+        return None
+    image = _with_channels_last(image)
+    if (strides := tuple(w.stride for w in op.windows)) != op.kernel:
+        shape = (*image.shape[:2], *upstream.shape[2:])
+        image = Node(Slice((0,) * len(shape), (1, 1, *strides)), [image], shape, image.dtype, image.order)
+    windows = tuple(Window(w.outputs, 1, 1, 1, 0, w.outputs) for w in op.windows)
+    swapped = ConvolutionPass(windows, 1, op.batch, op.out_channels, op.in_channels).weight_gradient(upstream, image)
+    transposing = node.typical_nbytes / CACHE_LINE * _TRANSPOSE_CYCLES
+    return swapped if direct_cycles(processor, swapped) < direct_cycles(processor, node) + transposing else None
 
 
 def suits_depthwise(node: Node) -> bool:

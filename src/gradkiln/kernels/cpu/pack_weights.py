@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelOp
@@ -11,7 +12,7 @@ from gradkiln.kernels.cpu.microkernel import RegisterTile
 from gradkiln.kernels.cpu.transpose import read_transposed
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, IndexLike, Position, as_index, ceil_div, ravel
+from gradkiln.loops.index import Index, IndexLike, Position, as_index, ceil_div, ravel, unravel
 from gradkiln.loops.values import Value, index_value
 from gradkiln.sizes.dims import typical
 
@@ -32,7 +33,20 @@ def pack_panel(
     """
     k, (*group, panel), (first_step, kc) = body.k, where, steps
     *kernel, _, N = weights.shape[len(group) :]
+    taps = math.prod(kernel)
     for first, width in k.block(panel, N, tile.nr):
+        whole_vectors = (width + (tile.lanes - 1)) // tile.lanes * tile.lanes
+        # In PyTorch's layout the taps are contiguous. They are transposed in registers, if they fill half a vector.
+        if weights.innermost in range(len(group), len(group) + len(kernel)) and taps >= tile.lanes // 2:
+
+            def along_taps(step: Index, column: Index, tap: Index, first: Index = first) -> Value:
+                return body.value(weights, (*group, *unravel(tap, kernel), step, (first + column).at_most(N - 1)))
+
+            for step in k.serial(0, kc):
+                read = partial(along_taps, first_step + step)
+                for column, tap, value in read_transposed(k, whole_vectors, taps, tile.lanes, read):
+                    store(tap, step, column, value)
+            continue
         for position in k.grid(kernel):
             tap, outer = ravel(position, kernel), (*group, *position)
             # Weights that are contiguous along K are transposed in registers, if KC fills half a vector.
@@ -45,7 +59,6 @@ def pack_panel(
             def along_k(column: Index, step: Index, outer: Position = outer, first: Index = first) -> Value:
                 return body.value(weights, (*outer, first_step + step, (first + column).at_most(N - 1)))
 
-            whole_vectors = (width + (tile.lanes - 1)) // tile.lanes * tile.lanes
             for column, step, value in read_transposed(k, whole_vectors, kc, tile.lanes, along_k):
                 store(tap, step, column, value)
 

@@ -11,9 +11,11 @@ from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, lane
 from gradkiln.loops.values import Value, index_value, pad_lanes, shuffle, splat, transpose
-from gradkiln.sizes.dims import is_dynamic
+from gradkiln.sizes.dims import is_dynamic, typical
 
 _MAX_BLOCK_ROWS = 128  # Each row of a block is a separate stream of loads, and their cache lines must all stay in L1.
+# Columns shorter than a vector share their cache lines with the next matrix. That comes soon if a block has this few.
+_SHORT_COLUMNS = 16
 
 
 def transposed(rows: Sequence[Value], columns: int, lanes: int) -> list[Value]:
@@ -61,7 +63,8 @@ def emit_transpose(k: Builder, body: FusedBody, processor: Processor) -> None:
     runs = [*others, written, read]
     *sizes, rows, columns = (math.prod(fusion.shape[axis] for axis in run) for run in runs)
     height = even_length(rows, _MAX_BLOCK_ROWS, lanes)
-    width = even_length(columns, COPY_TASK_ELEMENTS // height, lanes)
+    is_short = bool(sizes) and typical(rows) < lanes
+    width = even_length(columns, _SHORT_COLUMNS if is_short else COPY_TASK_ELEMENTS // height, lanes)
     matrices = BlockGrid.of_about(sizes, COPY_TASK_ELEMENTS // (height * width))
     block, row_block, column_block = k.parallel(matrices.count, ceil_div(rows, height), ceil_div(columns, width))
 
