@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 from gradkiln._dtypes import DType, int32, int64
@@ -28,7 +28,7 @@ class Builder:
         self._block = self.kernel.body
         self._memos: list[dict[Hashable, Any]] = [{}]
         self._mask: Value | None = None
-        self._prefetch_only = False
+        self._on_access: Callable[[Buffer, Index], None] | None = None
         self._local_top = 0
 
     def argument(self, dtype: DType) -> Buffer:
@@ -68,8 +68,8 @@ class Builder:
 
     def load(self, buffer: Buffer, offset: IndexLike) -> Value:
         offset = as_index(offset)
-        if self._prefetch_only and offset.lanes > 1:
-            self._prefetch(buffer, offset)
+        if self._on_access and offset.lanes > 1:
+            self._report_access(buffer, offset)
             return literal(0, buffer.dtype, offset.lanes)
         result = Value("result", (), buffer.dtype, offset.lanes)
         self._block.append(ir.Load(result, buffer, offset, self._mask if offset.lanes > 1 else None))
@@ -78,27 +78,40 @@ class Builder:
     def store(self, buffer: Buffer, offset: IndexLike, value: Value) -> None:
         assert value.dtype == buffer.dtype
         offset = as_index(offset)
-        if self._prefetch_only:
-            self._prefetch(buffer, offset)
+        if self._on_access:
+            self._report_access(buffer, offset)
         else:
             mask = self._mask if offset.lanes > 1 else None
             self._block.append(ir.Store(splat(value, offset.lanes), buffer, offset, mask))
 
     @contextmanager
-    def prefetch_only(self) -> Iterator[None]:
-        """Turn the vector loads and all stores inside this block into prefetches of their addresses."""
-        self._prefetch_only = True
+    def dry_run(self, on_access: Callable[[Buffer, Index], None]) -> Iterator[None]:
+        """Skip the vector loads and all stores inside this block. `on_access` is told where contiguous ones start."""
+        self._on_access = on_access
         with self._inside(self._block):
             yield
-        self._prefetch_only = False
+        self._on_access = None
 
-    def _prefetch(self, buffer: Buffer, offset: Index) -> None:
-        if buffer.space == "argument" and (strided := offset.strided()) and strided[1] == 1:
-            self.prefetch(buffer, strided[0])
+    def _report_access(self, buffer: Buffer, offset: Index) -> None:
+        on_access, self._on_access = self._on_access, None  # What it emits itself is not skipped.
+        if on_access and buffer.space == "argument" and (strided := offset.strided()) and strided[1] == 1:
+            on_access(buffer, strided[0])
+        self._on_access = on_access
+
+    def prefetch_only(self) -> AbstractContextManager[None]:
+        """Turn the vector loads and all stores inside this block into prefetches of their addresses."""
+        return self.dry_run(self.prefetch)
 
     def prefetch(self, buffer: Buffer, offset: Index) -> None:
         """Fetch a cache line ahead of its use. This is only a hint, so the offset need not lie inside the buffer."""
-        self._block.append(ir.Prefetch(buffer, offset))
+        self.prefetch_address(self.address(buffer, offset))
+
+    def address(self, buffer: Buffer, offset: Index) -> Value:
+        """Return an element's address in bytes. Only CPUs have these, and only for `prefetch_address`."""
+        return Value("address", (), int64, 1, (buffer, offset))
+
+    def prefetch_address(self, address: Value) -> None:
+        self._block.append(ir.Prefetch(address))
 
     def register(self, initial: Value) -> Register:
         register = Register(initial.dtype, initial.lanes)

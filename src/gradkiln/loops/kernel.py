@@ -49,8 +49,9 @@ class Store:
 
 @dataclass
 class Prefetch:
-    buffer: Buffer
-    offset: Index
+    """Fetches a cache line into the L2 cache. The address may be anything, since a prefetch never faults."""
+
+    address: Value
 
 
 @dataclass

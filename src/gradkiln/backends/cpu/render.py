@@ -211,6 +211,8 @@ class _LlvmRenderer:
         op, lanes = value.op, value.lanes
         if op == "index":
             return self._index(value.detail, lanes)
+        if op == "address":
+            return self._pure(f"ptrtoint ptr {self._address(*value.detail)} to i64")
         if op == "formula":
             return self._pure(f"bitcast i64 %n{self._kernel.slot_of(value.detail)} to double")
         if op == "shuffle":
@@ -383,7 +385,8 @@ class _LlvmRenderer:
                 case ir.Store():
                     self._store(s)
                 case ir.Prefetch():  # The constants ask to prefetch data for reading, into the L2 cache.
-                    arguments = [("ptr", self._address(s.buffer, s.offset)), ("i32", "0"), ("i32", "2"), ("i32", "1")]
+                    pointer = self._pure(f"inttoptr i64 {self._value(s.address)} to ptr")
+                    arguments = [("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
                     self._lines.append(self._call("void", "prefetch.p0", arguments))
                 case ir.Read():
                     kind = _type(s.register.dtype, s.register.lanes)
