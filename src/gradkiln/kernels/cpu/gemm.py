@@ -1,4 +1,4 @@
-"""The CPU's implicit GEMM, which computes matmul, convolution and its data gradient without an im2col matrix.
+"""The CPU's implicit GEMM, which computes a convolution and its data gradient without an im2col matrix.
 
 M is the output positions and N the output channels. The sum runs over the K input channels and the taps, which are the
 positions in the filter. A task owns a block of C, one M block by NC columns, and keeps it in scratch. As in BLIS:
@@ -13,11 +13,9 @@ each phase (see `Axis`). The fused element-wise work, or epilogue, then runs ove
 
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from gradkiln._dtypes import boolean, int32
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelOp
 from gradkiln.kernels.cpu.block_grid import BlockGrid
@@ -27,13 +25,11 @@ from gradkiln.kernels.cpu.microkernel import Microkernel
 from gradkiln.kernels.cpu.pack_input import PackedInput
 from gradkiln.kernels.cpu.pack_weights import pack_panel
 from gradkiln.kernels.fusion import FusedBody
-from gradkiln.kernels.implicit_gemm import RaggedGemm
-from gradkiln.kernels.window_axes import Axis, taps_by_phase
+from gradkiln.kernels.window_axes import taps_by_phase
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
-from gradkiln.loops.values import Value, literal, select, shuffle
-from gradkiln.ops.views import Permute, Reshape
+from gradkiln.loops.values import Value, shuffle
 from gradkiln.sizes.dims import typical
 
 
@@ -46,31 +42,23 @@ class BlockedOp(KernelOp):
     def result_at(self, k: Builder, results: Buffer, offset: Index) -> Value:
         return k.load(results, offset)
 
-    def placed(self, body: FusedBody, row: Position) -> tuple[Position, Value]:
-        """Return where a row of the blocks belongs in the result, and whether it was computed. If not, it is zero."""
-        return row, literal(True, boolean)
-
     def finish(
         self, body: FusedBody, results: Buffer, grid: BlockGrid, corner: Position, n_block: Index, slot: Index = ZERO
     ) -> None:
         """Run the epilogue over the block `results` at (`corner`, `n_block`). Reductions fill partial result `slot`."""
         k, anchor = body.k, body.fusion.anchor
         assert anchor is not None
-
-        def result(row: Position, is_computed: Value, first: Index, at: Position) -> Value:
-            # Along an axis of length 1, `at` holds 0 rather than the loop's variable.
-            along = zip((*row, at[-1]), (*corner, first), grid.sizes, strict=True)
-            within = [i - start if size != 1 else 0 for i, start, size in along]
-            return select(is_computed, self.result_at(k, results, ravel(within, grid.lengths)), 0)
-
-        def rows(first: Index) -> Iterator[Position]:
-            for row in BlockGrid(grid.sizes[:-1], grid.lengths[:-1]).points(k, corner):
-                place, is_computed = self.placed(body, row)
-                body.given[anchor] = partial(result, row, is_computed, first)
-                yield place
-
+        rows = BlockGrid(grid.sizes[:-1], grid.lengths[:-1])
         for first, width in k.block(n_block, grid.sizes[-1], grid.lengths[-1]):
-            sweep_columns(k, body, Region(partial(rows, first), corner, first, width), self.blocking.tile.lanes, slot)
+
+            def result(at: Position, origin: Position = (*corner, first)) -> Value:
+                # Along an axis of length 1, `at` holds 0 rather than the loop's variable.
+                within = [i - start if size != 1 else 0 for i, start, size in zip(at, origin, grid.sizes, strict=True)]
+                return self.result_at(k, results, ravel(within, grid.lengths))
+
+            body.given[anchor] = result
+            region = Region(partial(rows.points, k, corner), corner, first, width)
+            sweep_columns(k, body, region, self.blocking.tile.lanes, slot)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +77,7 @@ class MBlockedOp(BlockedOp):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CpuGemm(MBlockedOp, RaggedGemm):
+class CpuGemm(MBlockedOp):
     """`result[g, p, n] = sum over tap, c of source[g, p + tap, c] * weights[g, tap, c, n]`
 
     If `k_lanes` is over 1, the weights are (g, tap, K step, n * k_lanes + lane).
@@ -105,33 +93,8 @@ class CpuGemm(MBlockedOp, RaggedGemm):
             sums = shuffle(sums, sums, range(0, sums.lanes, 2)) + shuffle(sums, sums, range(1, sums.lanes, 2))
         return sums
 
-    def placed(self, body: FusedBody, row: Position) -> tuple[Position, Value]:
-        node = body.fusion.anchor
-        if node is None or self.counts != "rows":
-            return super().placed(body, row)
-        place = ravel(row, node.shape[:-1])
-        return unravel(self.row_at(node, body, place), node.shape[:-1]), self.is_in_use(node, body, place)
-
-    def _k_block_count(self, node: Node, body: FusedBody, corner: Position) -> Index:
-        channels = node.inputs[0].shape[-1]
-        if self.counts is None:
-            return Index(ceil_div(channels, self.blocking.channels))
-        if self.counts == "rows":
-            return self.placed(body, corner)[1].astype(int32).as_index(0, 1) * ceil_div(channels, self.blocking.kc)
-        nonzero = body.value(node.inputs[2], ()).as_index(0, channels)
-        return (nonzero.at_least(1) + (self.blocking.kc - 1)) // self.blocking.kc
-
-    def _needs_packing(self, node: Node, body: FusedBody) -> bool:
-        """Return whether to pack A. That gains nothing for a stored row-major A if B has only one panel."""
-        source = stored = node.inputs[0]
-        while stored not in body.fusion.reads and isinstance(stored.op, Permute | Reshape):
-            stored = stored.inputs[0]
-        is_plain = all(axis == Axis.plain(axis.size) for axis in self.blocking.m_blocks.axes)
-        is_row_major = stored in body.fusion.reads and source.innermost == len(source.shape) - 1
-        return not (is_plain and is_row_major and typical(node.shape[-1]) <= self.blocking.tile.nr)
-
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
-        source, weights = node.inputs[:2]
+        source, weights = node.inputs
         plan, m_blocks, tile = self.blocking, self.blocking.m_blocks, self.blocking.tile
         groups = node.shape[: -len(m_blocks.axes) - 1]
         K, N = source.shape[-1] // plan.k_lanes, node.shape[-1] * plan.k_lanes
@@ -143,9 +106,7 @@ class CpuGemm(MBlockedOp, RaggedGemm):
         else:
             *group, m_block, n_block = k.parallel(*groups, m_blocks.grid.count, ceil_div(N, plan.nc))
         corner, first_panel = m_blocks.grid.corner(m_block), n_block * plan.panels
-        k_blocks = self._k_block_count(node, body, corner)
 
-        packs = self._needs_packing(node, body)
         packed = PackedInput.like(k, m_blocks, plan.channels, source, plan.k_lanes)
         results = k.scratch(node.dtype, m_blocks.results.volume * plan.nc)
         panel_shape = (math.prod(m_blocks.kernel), plan.kc, tile.nr)
@@ -161,39 +122,24 @@ class CpuGemm(MBlockedOp, RaggedGemm):
                 return body.value(weights, (*group, panel, tap, k_block * plan.kc + step, column))
             return k.load(own_panel, ravel((tap, step, column), panel_shape))
 
-        def read_source(at: Position) -> Value:
-            return body.value(source, (*group, *self.placed(body, at[:-1])[0], at[-1]))
-
-        def a_element(point: Position, shift: Index, k_block: Index, step: Index) -> Value:
-            if packs:
-                offset = packed.offset_of_point(point) + shift + plan.channels_of(step) * packed.channel_stride
-                return k.load(packed.buffer, offset)
-            row = map(Index.clamp, map(Index.__add__, corner, point), m_blocks.grid.sizes)
-            return read_source((*row, k_block * plan.kc + step))
-
-        def tiles_in_use() -> Iterator[list[Index]]:
-            for rows in tile.row_groups(k, m_blocks.grid.volume):
-                if self.counts != "rows":
-                    yield rows
-                    continue
-                # A block's rows are consecutive, since it takes the last axes whole as far as they fit.
-                with k.when(self.is_in_use(node, body, ravel(corner, m_blocks.grid.sizes) + rows[0])):
-                    yield rows
+        def a_element(point: Position, shift: Index, step: Index) -> Value:
+            offset = packed.offset_of_point(point) + shift + plan.channels_of(step) * packed.channel_stride
+            return k.load(packed.buffer, offset)
 
         def store_panel(tap: Index, step: Index, column: Index, value: Value) -> None:
             assert own_panel is not None
             k.store(own_panel, ravel((tap, step, column), panel_shape), value)
 
-        for k_block in k.serial(0, k_blocks):
+        for k_block in k.serial(0, ceil_div(source.shape[-1], plan.channels)):
             step_count = (K - k_block * plan.kc).at_most(plan.kc)
-            for first, count in k.block(k_block, source.shape[-1], plan.channels) if packs else ():
-                packed.fill(read_source, corner, first, count, tile.lanes)
+            for first, count in k.block(k_block, source.shape[-1], plan.channels):
+                packed.fill(lambda at: body.value(source, (*group, *at)), corner, first, count, tile.lanes)
             for panel in k.serial(first_panel, (first_panel + plan.panels).at_most(ceil_div(N, tile.nr))):
                 if own_panel is not None:
                     for steps in k.block(k_block, K, plan.kc):
                         pack_panel(body, weights, (*group, panel), steps, tile, store_panel)
                 for phase in k.serial_outlined(0, len(phases)):
-                    for rows in tiles_in_use():
+                    for rows in tile.row_groups(k, m_blocks.grid.volume):
                         points = [unravel(row, m_blocks.grid.lengths) for row in rows]
                         places = [m_blocks.result_row(point, unravel(phase, m_blocks.phase_counts)) for point in points]
                         left = (panel - first_panel) * tile.nr
@@ -201,7 +147,7 @@ class CpuGemm(MBlockedOp, RaggedGemm):
                         for entry in k.serial(k.look_up(first_taps[:-1], phase), k.look_up(first_taps[1:], phase)):
                             shift, tap = k.look_up(tap_offsets, entry), k.look_up(tap_numbers, entry)
                             for step in tile.steps(k, step_count, K, plan.kc):
-                                factors = (a_element(point, shift, k_block, step) for point in points)
+                                factors = (a_element(point, shift, step) for point in points)
                                 sums.add_products(factors, partial(b_row, panel, tap, k_block, step))
                         sums.accumulate(k_block)
 

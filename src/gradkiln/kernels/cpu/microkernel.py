@@ -62,12 +62,31 @@ class RegisterTile:
         elif rest:
             yield [Index(count - rest + row) for row in range(rest)]
 
-    def steps(self, k: Builder, count: Index, *multiples: int) -> Iterator[Index]:
-        """Loop over `count` K steps, partly unrolled. What divides all `multiples` must also divide `count`."""
+    @property
+    def unroll(self) -> int:
+        """How many K steps one iteration of the microkernel's loop should take."""
         # On NEON, LLVM loads A for two steps as a pair, for which a tile of 24 accumulators leaves no registers.
         size = _UNROLLED_SIZE // 2 if self.lanes <= 4 else _UNROLLED_SIZE
+        return max(size // (self.mr * self.vectors), 1)
+
+    def steps_calling(self, k: Builder, count: Index, each_iteration: Callable[[], None]) -> Iterator[Index]:
+        """Loop over `count` K steps, `unroll` at a time. The steps that are left over have a loop of their own."""
+        unroll = self.paced_unroll
+        for block in k.serial(0, count // unroll):
+            each_iteration()
+            for step in range(unroll):
+                yield block * unroll + step
+        for step in k.serial(0, count % unroll):
+            yield count // unroll * unroll + step
+
+    @property
+    def paced_unroll(self) -> int:
+        return min(1 << (self.unroll.bit_length() - 1), 4)
+
+    def steps(self, k: Builder, count: Index, *multiples: int) -> Iterator[Index]:
+        """Loop over `count` K steps, partly unrolled. What divides all `multiples` must also divide `count`."""
         # A loop of three steps, such as one over RGB channels, is unrolled whole.
-        limit = max(size // (self.mr * self.vectors), 3 if count.high == 3 else 1)
+        limit = max(self.unroll, 3 if count.high == 3 else 1)
         unroll = max(n for n in range(1, limit + 1) if known_divisor(*multiples) % n == 0)
         for block in k.serial(0, count // unroll):
             for step in range(unroll):

@@ -71,7 +71,8 @@ def _best_of_each_code(
     """Return the best of the blockings that can share code. `varies` says whether M and K are run-time sizes."""
     found: dict[Hashable, Estimate] = {}
     for cycles, plan in candidates(p, *settings):
-        code = plan.panels, plan.shared_pack, plan.splits > 1, varies[0] or plan.m_blocks.grid, varies[1] or plan.kc
+        blocks = varies[0] or plan.m_blocks.grid, varies[1] or plan.kc
+        code = plan.tile.mr, plan.panels, plan.shared_pack, plan.splits > 1, *blocks
         if code not in found or cycles < found[code][0]:
             found[code] = cycles, plan
     return found
