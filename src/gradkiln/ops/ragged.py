@@ -16,8 +16,8 @@ from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.indexing import Scatter
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ordering import cumsum
-from gradkiln.ops.reduction import reduce
-from gradkiln.ops.views import keep, reshape, swap_axes
+from gradkiln.ops.views import reshape, swap_axes, take_range
+from gradkiln.sizes.ranges import counted
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class PackedRows:
     def __init__(self, in_use: Node) -> None:
         in_use = reshape(in_use, (in_use.size,))
         numbers, up_to_here = iota(in_use.shape, 0), cumsum(ew.cast(in_use, int64), 0)
-        self._count = keep(reshape(reduce("sum", ew.cast(in_use, int64), [0]), ()))
+        self._count = reshape(take_range(up_to_here, 0, counted(in_use.size - 1, 1)), ())
         places = ew.where(in_use, ew.sub(up_to_here, 1), ew.add(self._count, ew.sub(numbers, up_to_here)))
-        self._order = Node(Scatter(0), [numbers, keep(places)], numbers.shape, int64)
+        self._order = Node(Scatter(0), [numbers, places], numbers.shape, int64)
 
     def _packed(self, x: Node) -> Node:
         matrix = reshape(x, (self._order.size, x.shape[-1]))
