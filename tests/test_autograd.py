@@ -68,7 +68,7 @@ with warnings.catch_warnings(action="ignore"):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", sample(TWICE, 17))
+@pytest.mark.parametrize("name", sample(TWICE, 31))
 def test_second_derivatives(name):
     compare(second_order(RECORDS[name].function), *_in_float64(RECORDS[name]), eager=False, tolerance=1e-6)
 

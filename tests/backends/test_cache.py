@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from gpus import altered
-from oracle import agree, normal, run_python
+from oracle import THOROUGHNESS, agree, normal, run_python
 
 import gradkiln as gk
 from gradkiln import dnn
@@ -54,10 +54,11 @@ def profile_a_product():
     dnn.Matmul(a.shape, b.shape).forward.choose(a, b, algorithms=dnn.Policy(strategy=dnn.Strategy.PROFILE))
 
 
-def test_sixteen_processes_fill_one_cache_that_is_then_reused_mended_and_read_only(root):
-    racers = [subprocess.Popen([sys.executable, "-c", LOSS], stdout=subprocess.PIPE, text=True) for _ in range(16)]
+def test_many_processes_fill_one_cache_that_is_then_reused_mended_and_read_only(root):
+    count = 6 if THOROUGHNESS == 1 else 16
+    racers = [subprocess.Popen([sys.executable, "-c", LOSS], stdout=subprocess.PIPE, text=True) for _ in range(count)]
     (losses,) = {racer.communicate(timeout=300)[0].strip() for racer in racers}
-    assert [racer.returncode for racer in racers] == [0] * 16
+    assert [racer.returncode for racer in racers] == [0] * count
     assert run_python(READ_ONLY + WITHOUT_COMPILER + LOSS) == losses
 
     whole = [entry.read_bytes() for entry in entries(root)]

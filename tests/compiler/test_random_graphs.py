@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from oracle import agree, cross_entropy, normal, seeds
+from oracle import agree, cross_entropy, normal, sample, seeds
 
 import gradkiln as gk
 from benchmarks.workloads import WORKLOADS
@@ -84,7 +84,7 @@ def recorded(monkeypatch):
     return records
 
 
-@pytest.mark.parametrize("seed", seeds(20))
+@pytest.mark.parametrize("seed", sample(seeds(20), 3))
 def test_random_steps_agree_with_the_interpreter(seed, recorded):
     # In float64, so that rounding flips no comparison.
     model, in_parts = RandomNetwork(seed).double(), seed % 3 == 0

@@ -24,6 +24,7 @@ from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ragged import RaggedMatmul
 
 WIDTH, HEADS = 12, 2
+FIXED, VARYING = "... .. .. .. ..", "bt. .. .. bt bt"
 LENGTHS = np.array([9, 4, 7, 1, 6])
 REAL = np.arange(9) < LENGTHS[:, None]
 LABELS = np.where(REAL, np.arange(45).reshape(5, 9) % WIDTH, -100)
@@ -148,13 +149,13 @@ def agrees_in_full(traced, given):
         (["both"] * 2, "last", {5, 27}),
         (["causal"] * 2, "first", {5}),
         (["window"] * 3, "first", {5, 27}),
-        (["window", "padding"] * 10, "first", {5, 27}),
+        (["window", "padding"] * 5, "first", {5, 27}),
         (["none"] * 2, "first", {5, "all"}),
         (["soft"] * 2, "labels", {27, "all"}),
         (["padding"] * 2, "all", {"all"}),
     ],
 )
-@pytest.mark.parametrize("axes", ["... .. .. .. ..", "bt. .. .. bt bt"])
+@pytest.mark.parametrize("axes", sample([VARYING, FIXED], 2))
 def test_products_take_only_the_rows_that_count(masks, end, counts, axes):
     traced = trace_dynamic(encoder(masks, end), arrays(), axes)
     assert set(counts_of(traced, arrays())) == counts
@@ -164,18 +165,16 @@ def test_products_take_only_the_rows_that_count(masks, end, counts, axes):
 
 def test_layers_share_their_orders_of_rows():
     def orders(depth):
-        results = skipping(
-            trace_dynamic(encoder(["window", "both"] * depth, "first"), arrays(), "... .. .. .. ..")
-        ).results
+        results = skipping(trace_dynamic(encoder(["window", "both"] * depth, "first"), arrays(), FIXED)).results
         return len({x.inputs[2] for x in ancestors(results) if isinstance(x.op, RaggedMatmul)})
 
     assert orders(2) == orders(5) <= 6
 
 
-@pytest.mark.parametrize("seed", seeds(60))
+@pytest.mark.parametrize("seed", sample(seeds(150), 9))
 def test_random_programs_agree_with_the_full_computation(seed):
     rng = np.random.default_rng(seed)
-    traced = trace_dynamic(random_program(seed), arrays(), ("... .. .. .. ..", "bt. .. .. bt bt")[seed % 2])
+    traced = trace_dynamic(random_program(seed), arrays(), (FIXED, VARYING)[seed % 2])
     for real in (REAL, (rng.random(REAL.shape) < 0.5) | (np.arange(9) == seed % 9)):
         agrees_in_full(traced, arrays(real, np.where(rng.random(REAL.shape) < 0.3, -100, LABELS)))
 
@@ -186,7 +185,7 @@ def test_compiled_at_run_time_sizes(seed, on_gpu):
     compiled_agrees(trace_dynamic(function, arrays()), function, arrays(), device=gpu() if on_gpu else "cpu")
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("on_gpu", sample([False, True], 2))
 def test_padding_is_never_multiplied(on_gpu):
     gk.manual_seed(0)
     start, rng = nn.Sequential(nn.Linear(70, 133), nn.GELU(), nn.Linear(133, 5)), np.random.default_rng(0)

@@ -45,7 +45,7 @@ def all_match(outputs, expected, what):
         matches(output, expected[str(number)], f"{what} {number}")
 
 
-@pytest.mark.parametrize("name", sample(MODELS, 5))
+@pytest.mark.parametrize("name", sample(MODELS, 9))
 def test_a_model_through_simple_bind(name):
     prefix, case = read_case(name)
     symbol = mx.sym.load(f"{prefix}-symbol.json")

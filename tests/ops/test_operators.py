@@ -15,12 +15,12 @@ from gradkiln.nn import functional as F
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(torch|records)")
 
 
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", sample(reversed(RECORDS), 2))
 def test_agrees_with_pytorch(name):
     compare(RECORDS[name].function, *RECORDS[name].arrays)
 
 
-@pytest.mark.parametrize("name", sample(RECORDS, 4))
+@pytest.mark.parametrize("name", sample(RECORDS, 7))
 def test_float64_agrees_with_the_interpreter_and_finite_differences(name):
     record = RECORDS[name]
     arrays = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in record.arrays]

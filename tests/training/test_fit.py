@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from oracle import normal, same_bits
+from oracle import normal, same_bits, sample
 from safetensors.numpy import load_file
 
 import gradkiln as gk
@@ -90,7 +90,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("error", [Killed, OSError(errno.ENOSPC, "No space left on device")], ids=["killed", "full"])
+@pytest.mark.parametrize("error", sample([Killed, OSError(errno.ENOSPC, "No space left on device")], 2))
 def test_a_run_that_fails_at_any_write_resumes_to_the_same_end(error, tmp_path, monkeypatch):
     fit(tmp_path / "whole", epochs=2)
     expected, replace = outcome(tmp_path / "whole"), Path.replace

@@ -51,7 +51,7 @@ def same_optimizers(ours, theirs, tolerance=1e-3):
     torch.testing.assert_close(*states, atol=tolerance / 10, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("kind", "options"), oracle.sample(RECORDS, 11))
+@pytest.mark.parametrize(("kind", "options"), oracle.sample(RECORDS, 19))
 def test_pytorchs_records_agree_and_survive_a_checkpoint(tmp_path, kind, options):
     def trainer_of(model):
         return gk.Trainer(model, loss_fn, kind(model.parameters(), **copy.deepcopy(options)))

@@ -14,6 +14,7 @@ from oracle import (
     cross_entropy,
     device_for,
     normal,
+    sample,
     seeds,
     small_batch,
     small_network,
@@ -55,7 +56,7 @@ def device(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [(f, 100 + s) for f in FAMILIES for s in seeds(4 if f == "convolution" else 1)]
+    ("family", "seed"), [(f, 100 + s) for f in FAMILIES for s in sample(seeds(4 if f == "convolution" else 1), 4)]
 )
 def test_random_shapes(device, family, seed):
     function, arrays = FAMILIES[family](seed)

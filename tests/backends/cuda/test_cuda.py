@@ -142,7 +142,9 @@ def on_stand_in(tmp_path_factory):
 
 
 def test_the_backend_on_a_stand_in_driver(on_stand_in):
-    code = f"from fake_cuda import scenarios; scenarios.run({SCENARIOS})"
+    # Those that train spend most of a minute in the C++ compiler.
+    chosen = [*sample(SCENARIOS[:4], 4), *SCENARIOS[4:]]
+    code = f"from fake_cuda import scenarios; scenarios.run({chosen})"
     failures = json.loads(on_stand_in(code, FAKE_CARDS="80"))
     assert not failures, "\n".join(failures.values())
 

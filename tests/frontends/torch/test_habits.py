@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from oracle import agree
+from oracle import agree, sample
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -167,7 +167,7 @@ HABITS = {
 
 
 @both_roads
-@pytest.mark.parametrize("name", HABITS)
+@pytest.mark.parametrize("name", sample(HABITS, 2))
 def test_habits(road, name):
     trains_alike(road, Between(HABITS[name]), mse, *batch())
 

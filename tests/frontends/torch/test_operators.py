@@ -24,7 +24,7 @@ SHORTFALLS = {
 }
 
 
-@pytest.mark.parametrize("name", sample(operators(), 45))
+@pytest.mark.parametrize("name", sample(operators(), 80))
 def test_an_operator_agrees_with_pytorch(name):
     verdict, cause = judge("operators", name, limit=3)
     assert verdict == SHORTFALLS.get(name, "agrees"), cause

@@ -34,7 +34,7 @@ from tests.jit import test_scan as loops
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(torch|records)")
 
 
-@pytest.mark.parametrize("name", sample(RECORDS, 20))
+@pytest.mark.parametrize("name", sample(RECORDS, 30))
 def test_records_agree_with_pytorch(name):
     compare(RECORDS[name].function, *RECORDS[name].arrays, device=gpu_like(list(RECORDS).index(name)), eager=False)
 
