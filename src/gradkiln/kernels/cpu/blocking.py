@@ -20,12 +20,12 @@ T = TypeVar("T")
 
 # These are the estimated cycles to move one cache line.
 PACK_CYCLES = 16  # from the shared cache or memory into scratch
+PREFETCHED_PACK_CYCLES = 8  # into scratch, after the microkernel has prefetched it
 FETCH_CYCLES = 5  # from the shared cache into the microkernel
 _RELOAD_CYCLES = 1  # of a tile of C, from scratch to registers and back
 PARTIAL_CYCLES = 16  # of a partial result, out to memory and in again
 _TASK_CYCLES = 1000  # Dispatching a task and warming its caches costs this much, which penalises tiny tasks.
 PACK_LAUNCH_CYCLES = 4000  # A separate packing kernel costs this much, since all threads must wait for its end.
-_OVERFETCHED_LINES = 2  # The hardware prefetches this many useless cache lines after each run that a task reads.
 # Results must not depend on the thread count, so estimates average over core counts, weighting small ones most.
 _WEIGHT_BY_CORES = {cores: cores**-1.5 for cores in (2, 4, 8, 16, 32, 64)}
 _K_LANES_MARGIN = 1.2  # Vectorising along K pads and reshuffles the operands, so it must win by this factor.
@@ -188,6 +188,8 @@ def split_counts(blocks: int) -> list[int]:
 
 def weight_gradient_blockings(p: CpuGemmProblem) -> Iterator[Estimate]:
     """Yield a weight gradient's blockings. Both packed operands must fit in `INPUT_SHARE` of the cache."""
+    # With a single tap the next M block is prefetched, and takes half of that room.
+    share, pack_cycles = (INPUT_SHARE / 2, PREFETCHED_PACK_CYCLES) if p.taps == 1 else (INPUT_SHARE, PACK_CYCLES)
     tile = p.tile
 
     for panels in p.panel_counts():
@@ -197,14 +199,14 @@ def weight_gradient_blockings(p: CpuGemmProblem) -> Iterator[Estimate]:
         for kc in sorted({even_length(p.K, n, tile.lanes if n >= tile.lanes else 1) for n in limits}):
             sums = p.lines(p.taps * kc * nc)
             blocks = p.groups * ceil_div(p.K, kc) * ceil_div(p.N, nc)
-            channels, capacity = kc * p.k_lanes, p.capacity(INPUT_SHARE)
+            channels, capacity = kc * p.k_lanes, p.capacity(share)
             sized = p.m_blockings(_MAX_SUMMED_POINTS)
             fitting = [s for s in sized if s.packed_positions * channels + s.grid.volume * nc <= capacity]
             for m_blocks in fitting[-_GRADIENT_M_BLOCKS:] or p.m_blockings(1):
                 points, count = m_blocks.grid.volume, m_blocks.grid.count
                 per_block = (
                     tile.cycles(p.taps * kc) * panels * points
-                    + p.lines(m_blocks.packed_positions * channels + points * nc) * PACK_CYCLES
+                    + p.lines(m_blocks.packed_positions * channels + points * nc) * pack_cycles
                     + sums * 2 * _RELOAD_CYCLES
                 )
                 room = points * capacity // (m_blocks.packed_positions * channels + points * nc)

@@ -19,6 +19,7 @@ _MAX_ROWS = 8  # Each row may need an address of its own, and x86 has few regist
 MAX_VECTORS = 4  # A wider tile would leave registers for too few rows to reuse each load of B.
 SHORT_TILE = 2  # Leftover rows use one extra tile of this height, which adds little code and wastes little work.
 _UNROLLED_SIZE = 48  # A loop body of this many multiply-adds hides the cost of the loop around it.
+_MAX_STEPS_PER_CALL = 4
 FMAS_PER_CYCLE, _FMA_LATENCY = 2, 4  # A usual core has two multiply-add units, whose results take four cycles.
 _LOAD_CYCLES = 1 / 8  # Loads mostly overlap with multiply-adds. This small charge favours tiles that need fewer.
 
@@ -63,15 +64,19 @@ class RegisterTile:
             yield [Index(count - rest + row) for row in range(rest)]
 
     @property
-    def unroll(self) -> int:
-        """How many K steps one iteration of the microkernel's loop should take."""
+    def _max_unroll(self) -> int:
         # On NEON, LLVM loads A for two steps as a pair, for which a tile of 24 accumulators leaves no registers.
         size = _UNROLLED_SIZE // 2 if self.lanes <= 4 else _UNROLLED_SIZE
         return max(size // (self.mr * self.vectors), 1)
 
+    @property
+    def steps_per_call(self) -> int:
+        """The K steps in one iteration of `steps_calling`: a small power of two, which most counts are multiples of."""
+        return min(1 << (self._max_unroll.bit_length() - 1), _MAX_STEPS_PER_CALL)
+
     def steps_calling(self, k: Builder, count: Index, each_iteration: Callable[[], None]) -> Iterator[Index]:
-        """Loop over `count` K steps, `unroll` at a time. The steps that are left over have a loop of their own."""
-        unroll = self.paced_unroll
+        """Loop over `count` K steps, with some other work in each iteration. Leftover steps get a loop without it."""
+        unroll = self.steps_per_call
         for block in k.serial(0, count // unroll):
             each_iteration()
             for step in range(unroll):
@@ -79,14 +84,10 @@ class RegisterTile:
         for step in k.serial(0, count % unroll):
             yield count // unroll * unroll + step
 
-    @property
-    def paced_unroll(self) -> int:
-        return min(1 << (self.unroll.bit_length() - 1), 4)
-
     def steps(self, k: Builder, count: Index, *multiples: int) -> Iterator[Index]:
         """Loop over `count` K steps, partly unrolled. What divides all `multiples` must also divide `count`."""
         # A loop of three steps, such as one over RGB channels, is unrolled whole.
-        limit = max(self.unroll, 3 if count.high == 3 else 1)
+        limit = max(self._max_unroll, 3 if count.high == 3 else 1)
         unroll = max(n for n in range(1, limit + 1) if known_divisor(*multiples) % n == 0)
         for block in k.serial(0, count // unroll):
             for step in range(unroll):

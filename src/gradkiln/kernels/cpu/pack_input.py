@@ -15,10 +15,11 @@ from functools import cached_property, partial
 from gradkiln._dtypes import DType, Shape, int64
 from gradkiln.graph.node import Node, Reader
 from gradkiln.kernels.cpu.block_grid import BlockGrid
+from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.window_axes import Axes, Axis, Tap
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, IndexLike, Position, ceil_div, dense_strides, dot, ravel
-from gradkiln.loops.values import index_value
+from gradkiln.loops.index import Index, IndexLike, Position, ceil_div, dense_strides, dot, ravel, unravel
+from gradkiln.loops.values import Value, index_value
 from gradkiln.sizes.dims import is_dynamic, larger, smaller, typical
 
 _MIN_POINTS = 24  # A block of fewer points reuses each load of the weights too little to be worth another core.
@@ -175,6 +176,17 @@ class PackedInput:
         for slot, source in self._spans[axis].inside(self._k, corner[axis]):
             for slots, sources in self.positions_inside(corner, axis + 1):
                 yield (slot, *slots), (source, *sources)
+
+    def prefetch(self, queue: PrefetchQueue, read: Reader, corner: Position, first: Index, channels: IndexLike) -> None:
+        """Queue the memory that `fill` will read. Only a block that is contiguous along the channels is prefetched."""
+        *extents, _ = self._extents
+
+        def access(position: Index, channel: Index) -> Value:
+            along = zip(self._spans, corner, unravel(position, extents), strict=True)
+            return read((*(x.source(start, slot).clamp(x.axis.source) for x, start, slot in along), first + channel))
+
+        if self._order[-1] == len(extents):
+            queue.add(access, math.prod(extents), channels)
 
     def offset_of_point(self, point: Position) -> Index:
         return dot(list(map(Span.slot_of_point, self._spans, point)), self._strides)

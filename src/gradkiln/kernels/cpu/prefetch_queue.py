@@ -7,7 +7,7 @@ code that will later touch the memory lists its addresses in a queue, and the lo
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 from gradkiln._dtypes import DType, int64
@@ -51,16 +51,19 @@ class PrefetchQueue:
                     access(run, entry * self._entry_length + lane(2))
         self._typical_count += len(seen) * typical(runs.high) * typical(entries.high)
 
-    def take(self) -> Value:
-        """Return the number of entries, and start the queue again. The entries stay until the next `add`."""
-        count = self._k.read(self._count)
-        self._k.assign(self._count, literal(0, int64))
-        return count
+    def outlined_loop(self, count: Index, *inner: Index) -> Iterator[tuple[Index, Callable[[], None]]]:
+        """Emit an outlined loop that empties the queue. Yield its variable, and a function that emits some prefetches.
 
-    def pace(self, count: Value, loops: Sequence[Index]) -> Callable[[], None]:
-        """Return a function that emits the next prefetches. In loops of these lengths, it covers `count` entries."""
-        if not self._typical_count:
-            return lambda: None
+        The loop's body must call that function once, inside loops of the lengths `inner`.
+        """
+        k, queued = self._k, self._k.read(self._count)
+        k.assign(self._count, literal(0, int64))
+        for _ in k.serial_outlined(0, 1):
+            prefetch = self._paced(queued, (count, *inner)) if self._typical_count else lambda: None
+            for number in k.serial(0, count):
+                yield number, prefetch
+
+    def _paced(self, count: Value, loops: Sequence[Index]) -> Callable[[], None]:
         k, calls = self._k, reduce(operator.mul, map(index_value, loops))
         needed = ceil_div(self._typical_count * _ENTRY_LINES, math.prod(max(typical(x.high), 1) for x in loops))
         lines = min(1 << (needed - 1).bit_length(), _ENTRY_LINES)

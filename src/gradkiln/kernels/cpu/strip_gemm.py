@@ -257,7 +257,7 @@ class _StripTask:
 
     def _multiply(self, stage: _Stage, number: Index, top: Index, a_row: Index, rows: Index, c_row: Index) -> None:
         """Add a stage's products to the strip at `top`, which starts at `a_row` of packed A and `c_row` of C."""
-        k, tile, plan, queued = self._k, self._tile, self._plan, self._queue.take()
+        k, tile, plan = self._k, self._tile, self._plan
         row_groups, panels = (rows + (tile.mr - 1)) // tile.mr, self._panels(stage.block)
 
         def a_element(row: Index, step: Index) -> Value:
@@ -265,18 +265,14 @@ class _StripTask:
                 return self._a_at(stage.block, top + row, stage.first + step)
             return k.load(self._packed_a, self._in_packed_a(a_row + row, step))
 
-        for _ in k.serial_outlined(0, 1):
-            counts = (row_groups, panels, stage.steps // tile.paced_unroll)
-            prefetch = self._queue.pace(queued, counts)
-            for panel in k.serial(0, panels):
-                for group in k.serial(0, row_groups):
-                    tile_rows = [group * tile.mr + row for row in range(tile.mr)]
-                    c_rows = [(c_row + row) * plan.nc + panel * tile.nr for row in tile_rows]
-                    sums = Microkernel(k, tile, self._c, c_rows)
-                    for step in tile.steps_calling(k, stage.steps, prefetch):
-                        factors = (a_element(row, step) for row in tile_rows)
-                        sums.add_products(factors, partial(self._b_at, stage, panel, step))
-                    sums.accumulate(number)
+        for panel, prefetch in self._queue.outlined_loop(panels, row_groups, stage.steps // tile.steps_per_call):
+            for group in k.serial(0, row_groups):
+                tile_rows = [group * tile.mr + row for row in range(tile.mr)]
+                sums = Microkernel(k, tile, self._c, [(c_row + row) * plan.nc + panel * tile.nr for row in tile_rows])
+                for step in tile.steps_calling(k, stage.steps, prefetch):
+                    factors = (a_element(row, step) for row in tile_rows)
+                    sums.add_products(factors, partial(self._b_at, stage, panel, step))
+                sums.accumulate(number)
 
     def _queue_epilogue(self, top: Index, rows: Index) -> None:
         body, (first, width) = self._body, self.columns(self.block)

@@ -4,6 +4,9 @@ A is the input and B the upstream gradient. The names are the forward pass's, so
 for each tap and each of the K input channels. A task owns a block of C, (taps * KC) x NC, and a share of the M blocks.
 For each of those it packs A once for all taps, packs B into panels of NR columns, and runs the microkernel with one
 position as a step. Each share, or split, leaves a partial C. A later kernel adds these in a fixed order.
+
+With a single tap, each packed element is used so few times that memory would limit the speed. The microkernel then
+prefetches the next M block.
 """
 
 from collections.abc import Iterator
@@ -15,10 +18,11 @@ from gradkiln.kernels.cpu.block_grid import BlockGrid, WorkShare
 from gradkiln.kernels.cpu.gemm import BlockedOp
 from gradkiln.kernels.cpu.microkernel import Microkernel
 from gradkiln.kernels.cpu.pack_input import PackedInput
+from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.kernels.window_axes import taps_by_phase
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div, ravel
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, ravel, unravel
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, literal
 from gradkiln.sizes.dims import typical
@@ -36,13 +40,6 @@ class SplitSumOp(BlockedOp):
     def corners(self, k: Builder, split: Index) -> Iterator[Position]:
         grid = self.blocking.m_blocks.grid
         return map(grid.corner, WorkShare(split, self.blocking.splits).numbers(k, grid.count))
-
-    def ragged_corners(self, k: Builder, split: Index, points: Index) -> Iterator[Position]:
-        """Yield this split's blocks among the first `points` rows. The splits interleave, so that all get work."""
-        grid, splits = self.blocking.m_blocks.grid, self.blocking.splits
-        wanted = (points + (grid.volume - 1)) // grid.volume
-        for number in k.serial(0, (wanted - split + (splits - 1)) // splits):
-            yield grid.corner((number * splits + split).at_most(grid.count - 1))
 
     def zeros(self, k: Builder, node: Node, count: int) -> Buffer:
         buffer = k.scratch(node.dtype, count)
@@ -62,8 +59,20 @@ class CpuWeightGradient(SplitSumOp):
     c counts K steps, and column n takes the source's channel `c * k_lanes + n % k_lanes`.
     """
 
+    def _blocks(self, node: Node, body: FusedBody, split: Index) -> Iterator[tuple[Index, Index]]:
+        """Yield the number of each M block of a split, and that of the next one."""
+        k, grid, splits = body.k, self.blocking.m_blocks.grid, self.blocking.splits
+        if len(node.inputs) == 2:
+            numbers, step = WorkShare(split, splits).numbers(k, grid.count), 1
+        else:  # The splits interleave, so that all get a part of the leading positions.
+            points = body.value(node.inputs[2], ()).as_index(0, grid.sizes[0])
+            wanted = (points + (grid.volume - 1)) // grid.volume
+            turns = k.serial(0, (wanted - split + (splits - 1)) // splits)
+            numbers, step = ((turn * splits + split).at_most(grid.count - 1) for turn in turns), splits
+        return ((number, (number + step).at_most(grid.count - 1)) for number in numbers)
+
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
-        source, upstream, *ragged = node.inputs
+        source, upstream = node.inputs[:2]
         plan, m_blocks, tile = self.blocking, self.blocking.m_blocks, self.blocking.tile
         splits, groups, *kernel, K, N = node.shape
         blocks = ceil_div(K, plan.kc), ceil_div(N, plan.nc)
@@ -75,7 +84,7 @@ class CpuWeightGradient(SplitSumOp):
         panels = k.scratch(node.dtype, points * plan.nc)
         results = self.zeros(k, node, row_count * plan.nc)
         tap_offsets = [packed.offset_of_tap(tap) for tap in taps]
-        offset_of_point = packed.point_table()
+        offset_of_point, queue = packed.point_table(), PrefetchQueue(body, node.dtype)
 
         def in_panels(panel: Index, point: Index, column: Index) -> Index:
             return (panel * points + point) * tile.nr + column
@@ -83,10 +92,22 @@ class CpuWeightGradient(SplitSumOp):
         def b_row(panel: Index, point: Index, column: Index) -> Value:
             return k.load(panels, in_panels(panel, point, column))
 
-        counts = [body.value(count, ()).as_index(0, source.shape[1]) for count in ragged]
-        for corner in self.ragged_corners(k, split, *counts) if counts else self.corners(k, split):
+        def read_source(at: Position) -> Value:
+            return body.value(source, (group, *at))
+
+        def queue_block(corner: Position) -> None:
+            def read_upstream(point: Index, column: Index) -> Value:
+                row = map(Index.__add__, corner, unravel(point, m_blocks.grid.lengths))
+                return body.value(upstream, (group, *map(Index.clamp, row, m_blocks.grid.sizes), left + column))
+
+            top, left = k_block * plan.kc, n_block * plan.nc
+            packed.prefetch(queue, read_source, corner, top, (K - top).at_most(plan.kc))
+            queue.add(read_upstream, points, (N - left).at_most(plan.nc))
+
+        for block, following in self._blocks(node, body, split):
+            corner = m_blocks.grid.corner(block)
             for first, count in k.block(k_block, source.shape[-1], plan.channels):
-                packed.fill(lambda at: body.value(source, (group, *at)), corner, first, count, tile.lanes)
+                packed.fill(read_source, corner, first, count, tile.lanes)
             for first, width in k.block(n_block, N, plan.nc):
                 for within in k.grid(m_blocks.grid.lengths):
                     for column in k.vectors(width, tile.lanes):
@@ -94,14 +115,17 @@ class CpuWeightGradient(SplitSumOp):
                         value = k.padded(partial(body.value, upstream), at, upstream.shape, 0)
                         point = ravel(within, m_blocks.grid.lengths)
                         k.store(panels, in_panels(column // tile.nr, point, column % tile.nr), value)
-            for panel in k.serial_outlined(0, plan.panels_in(n_block, N)):
+            if len(taps) == 1:
+                queue_block(m_blocks.grid.corner(following))
+            calls = Index(ceil_div(row_count, tile.mr) * (points // tile.steps_per_call))
+            for panel, prefetch in queue.outlined_loop(plan.panels_in(n_block, N), calls):
                 for rows in tile.row_groups(k, row_count):
                     sums = Microkernel(k, tile, results, [row * plan.nc + panel * tile.nr for row in rows])
                     starts = [
                         k.look_up(tap_offsets, row // plan.kc) + plan.channels_of(row % plan.kc) * packed.channel_stride
                         for row in rows
                     ]
-                    for point in tile.steps(k, Index(points), points):
+                    for point in tile.steps_calling(k, Index(points), prefetch):
                         shift = offset_of_point(point)
                         sums.add_outer_product(packed.buffer, [s + shift for s in starts], partial(b_row, panel, point))
                     sums.accumulate()
