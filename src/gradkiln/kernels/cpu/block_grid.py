@@ -34,8 +34,10 @@ class WorkShare:
         each = ceil_div(total, self.count)
         return k.serial(self.number * each, (self.number * each + each).at_most(total))
 
-    def points(self, k: Builder, extents: Sequence[int]) -> Iterator[Position]:
-        return (unravel(number, extents) for number in self.numbers(k, math.prod(extents)))
+    def bounds(self, total: int) -> tuple[Index, Index]:
+        """Return where the part starts, and its length. The last parts may be empty."""
+        each = ceil_div(total, self.count)
+        return self.number * each, (total - self.number * each).at_least(0).at_most(each)
 
 
 @dataclass(frozen=True)

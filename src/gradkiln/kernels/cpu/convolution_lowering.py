@@ -19,7 +19,8 @@ from gradkiln.kernels.cpu.blocking import (
 from gradkiln.kernels.cpu.depthwise import Depthwise, DepthwiseWeightGradient, depthwise_blockings
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.variants import Option, estimate, fastest, options
-from gradkiln.kernels.cpu.winograd import WinogradGemm, WinogradWeightGradient, transformed_weights
+from gradkiln.kernels.cpu.winograd import WinogradGemm, WinogradWeightGradient
+from gradkiln.kernels.cpu.winograd_operands import transformed_weights
 from gradkiln.kernels.cpu.winograd_transforms import SCHEMES, WinogradScheme
 from gradkiln.kernels.fusion import MIN_TRANSPOSED
 from gradkiln.kernels.implicit_gemm import axes_of, convolution_of, label_and_flops, sum_splits
@@ -27,7 +28,7 @@ from gradkiln.kernels.window_axes import Axis
 from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.loops.index import ceil_div
 from gradkiln.ops.convolution import ConvolutionDataGradient, ConvolutionPass, ConvolutionWeightGradient
-from gradkiln.ops.views import Slice, expand, flip, keep, permute, reshape, swap_axes
+from gradkiln.ops.views import Slice, expand, keep, permute, reshape, swap_axes
 from gradkiln.ops.window import Window, channels_last
 from gradkiln.sizes.dims import is_dynamic
 
@@ -157,10 +158,10 @@ def _winograd_options(
 
     def of_images(blocking: Blocking, is_used: int) -> Node:
         backward = isinstance(op, ConvolutionDataGradient)
-        weights = weights_by_group(flip(other, (2, 3)) if backward else other, op.groups, backward=backward)
+        weights = weights_by_group(other, op.groups, backward=backward)
         if blocking.shared_pack:
-            weights = transformed_weights(weights, scheme, blocking.tile, 1 if other in frozen else is_used)
-        kernel_op = WinogradGemm(blocking=blocking, layout=implicit_gemm.groups_inside(5), **settings)
+            weights = transformed_weights(weights, scheme, blocking.tile, backward, 1 if other in frozen else is_used)
+        kernel_op = WinogradGemm(blocking=blocking, flipped=backward, layout=implicit_gemm.groups_inside(5), **settings)
         by_rows = (op.groups, node.shape[0], *node.shape[2:], problem.N)
         return Node(kernel_op, [rows(image), weights], by_rows, node.dtype)
 

@@ -136,9 +136,7 @@ class _DepthwiseTask:
         self._corner = m_blocks.grid.corner(self.m_block)
         self.result_corner, self.taps = m_blocks.result_corner(self._corner), taps_by_phase(m_blocks.axes)
         self._packed = PackedInput(k, m_blocks, self.lanes, source.dtype)
-        # The padding is at the same places for every vector, so it is written once.
-        for position in k.serial(0, m_blocks.packed_positions):
-            k.store(self._packed.buffer, position * self.lanes + lane(self.lanes), literal(0, source.dtype))
+        self._packed.clear(self.lanes)  # The padding is at the same places for every vector, so it is written once.
 
     def vectors(self) -> Iterator[Index]:
         k, each = self._k, ceil_div(self._plan.kc, self.lanes)

@@ -19,7 +19,7 @@ from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.window_axes import Axes, Axis, Tap
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import Index, IndexLike, Position, ceil_div, dense_strides, dot, ravel, unravel
-from gradkiln.loops.values import Value, index_value
+from gradkiln.loops.values import Value, index_value, literal
 from gradkiln.sizes.dims import is_dynamic, larger, smaller, typical
 
 _MIN_POINTS = 24  # A block of fewer points reuses each load of the weights too little to be worth another core.
@@ -167,6 +167,10 @@ class PackedInput:
                 at = (*source, first_channel + channel)
                 value = k.padded(read, at, [*sizes, at[-1].high + 1], 0)
                 k.store(self.buffer, dot(slots, self._strides) + channel * self.channel_stride, value)
+
+    def clear(self, lanes: int) -> None:
+        for offset in self._k.vectors(math.prod(self._extents), lanes):
+            self._k.store(self.buffer, offset, literal(0, self.buffer.dtype))
 
     def positions_inside(self, corner: Position, axis: int = 0) -> Iterator[tuple[Position, Position]]:
         """Loop over the block at `corner`, without its padding. Yield the slots and the source position of each."""
