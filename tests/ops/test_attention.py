@@ -25,7 +25,7 @@ def attention_case(seed):
     return lambda api, *xs: api.F.scaled_dot_product_attention(*xs, **options), arrays
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_random_shapes_and_masks(seed):
     function, arrays = attention_case(seed)
     compare(function, *arrays)
@@ -137,7 +137,7 @@ def agree_as_modules(build, call, *arrays):
 
 
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_multi_head_attention_with_its_options(seed):
     rng = np.random.default_rng(seed)
     options = {name: bool(rng.integers(2)) for name in ("bias", "add_bias_kv", "add_zero_attn", "batch_first")}

@@ -85,6 +85,8 @@ class KernelLibrary(Protocol):
     alignment: int
     # Whether a kernel launch costs far more than computing a few numbers.
     has_slow_launches: bool
+    # Whether one kernel computes all of attention's gradients.
+    merges_attention_gradients: bool
 
     def algorithms(self, node: Node) -> Sequence[KernelAlgorithm]:
         """Return the node's algorithms, the fastest by estimate first. Most operators need none."""

@@ -110,6 +110,8 @@ class AttentionPass(Operator):
 
     is_materialized = True
     inherits_layout = False
+    # The number of operands, apart from the last one of `has_mask` or `is_soft`.
+    operand_count = 9
 
     def parts(self, operands: Sequence[Node]) -> list[Node]:
         """Return the pass's results in basic operators, each with four axes."""
@@ -142,6 +144,8 @@ class AttentionForward(AttentionPass):
     A single log-sum-exp is not enough: beside a top score of -1e9, a common mask value, the total would round away.
     """
 
+    operand_count = 6
+
     def part_shapes(self, operands: Sequence[Node]) -> list[Shape]:
         return [(*operands[0].shape[:3], width) for width in (operands[2].shape[3], 2)]
 
@@ -168,6 +172,19 @@ class AttentionKeyValueGradient(AttentionPass):
 
     def parts(self, operands: Sequence[Node]) -> list[Node]:
         return self.settings.plain_gradients(operands, operands[6])[1:3]
+
+
+class AttentionGradient(AttentionPass):
+    """Both gradient passes in one. The compiler merges them for a device whose kernels gain by it."""
+
+    def part_shapes(self, operands: Sequence[Node]) -> list[Shape]:
+        return [x.shape for x in operands[:3]]
+
+    def parts(self, operands: Sequence[Node]) -> list[Node]:
+        return self.settings.plain_gradients(operands, operands[6])[:3]
+
+    def flops(self, node: Node) -> int:
+        return 2 * super().flops(node)
 
 
 def _has_few_queries(operands: Sequence[Node]) -> bool:

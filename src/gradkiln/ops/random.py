@@ -25,17 +25,29 @@ _FLOAT32_BITS, _FLOAT64_BITS = 24, 53
 _MAX_SHORT_DRAW = 2**32
 
 
+def _fold(x: Any) -> Any:
+    """Mix the upper half of a uint32 into the lower. This is its own inverse, and distributes over xor."""
+    return x ^ (x >> 16)
+
+
+def _multiply(x: Any) -> Any:
+    x = x * 0x7FEB352D
+    return (x ^ (x >> 15)) * 0x846CA68B
+
+
 def _scramble(x: Any) -> Any:
     """Hash a uint32 bijectively, so that each input bit affects each output bit (the "lowbias32" constants)."""
-    x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x846CA68B
-    return x ^ (x >> 16)
+    return _fold(_multiply(_fold(x)))
+
+
+def _is_long(size: int) -> bool:
+    return not is_dynamic(size) and size > _MAX_SHORT_DRAW
 
 
 def draw(position: Any, key: Any, size: int, dtype: DType) -> Any:
     """Return the uniform number for an int64 position and key. It works on NumPy arrays and on kernel values."""
     bits = _scramble(position.astype(uint32) + key.astype(uint32)) ^ (key >> 32).astype(uint32)
-    if not is_dynamic(size) and size > _MAX_SHORT_DRAW:
+    if _is_long(size):
         bits = bits + _scramble((position >> 32).astype(uint32))
     fraction = (_scramble(bits) >> (32 - _FLOAT32_BITS)).astype(int32).astype(dtype) * 2.0**-_FLOAT32_BITS
     if dtype != float64:
@@ -43,6 +55,19 @@ def draw(position: Any, key: Any, size: int, dtype: DType) -> Any:
     # A second hash fills the rest of the significand, so a float64 draw is a float32 draw with more digits.
     more = _scramble(_scramble(bits ^ key.astype(uint32)) + position.astype(uint32))
     return fraction + (more >> (32 + _FLOAT32_BITS - _FLOAT64_BITS)).astype(int32).astype(dtype) * 2.0**-_FLOAT64_BITS
+
+
+def draw_is_at_least(p: Value, first: Value, offset: Value, key: Value, size: int) -> Value:
+    """Return `draw(first + offset, ...) >= p` for `0 <= p < 1`, in fewer instructions if only `offset` varies."""
+    if p.dtype == float64 or _is_long(size):
+        return draw(first + offset, key, size, p.dtype) >= p
+    # The fold that ends the first scramble cancels the one that begins the second.
+    bits = _multiply(_fold((first.astype(uint32) + key.astype(uint32)) + offset.astype(uint32)))
+    bits = _multiply(bits ^ _fold((key >> 32).astype(uint32)))
+    ceiling = -(p * -(2.0**_FLOAT32_BITS)).unary("floor")
+    threshold = ceiling.astype(int32).astype(uint32) << (32 - _FLOAT32_BITS)
+    # The last fold changes only the lower half, which decides only where the upper half equals the threshold's.
+    return bits ^ (threshold >> 16) >= threshold
 
 
 @dataclass(frozen=True)

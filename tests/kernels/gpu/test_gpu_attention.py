@@ -67,11 +67,24 @@ def test_dropout_and_masked_rows_are_as_on_the_cpu():
     assert not got[0][:, :, 3].any() and not got[1][:, :, 3].any()
 
 
-def test_causally_masked_blocks_are_never_read():
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": np.tri(130, dtype=bool)}], ids=["flag", "mask"])
+def test_causally_masked_blocks_are_never_read(options):
     q, k, v = operands(130, 130, 4, 4)
     v[:, :, 128:] = np.nan  # even a weight of zero would pass it on
-    y = gk.compile(lambda *xs: attention(is_causal=True)(OURS, *xs), device=gpu_like(LARGE))(q, k, v).numpy()
+    y = gk.compile(lambda *xs: attention(**options)(OURS, *xs), device=gpu_like(LARGE))(q, k, v).numpy()
     assert np.isfinite(y[:, :, :128]).all() and np.isnan(y[:, :, 128:]).all()
+
+
+@pytest.mark.skipif(THOROUGHNESS == 1, reason="PoCL is slow over the gradients, so only the thorough run has it")
+def test_blocks_that_a_mask_hides_are_never_read():
+    (q, k, v), upstream = operands(70, 300, 4, 4), normal(2, 2, 70, 4)
+    mask = abs(np.arange(70)[:, None] // 3 + 165 - np.arange(300)) < 30
+    mask[5] = False
+    expected = gradients_of(attention(), [q, k, v, mask], upstream)
+    v[:, :, :128] = v[:, :, 256:] = np.nan
+    y, gradients = gradients_of(attention(), [q, k, v, mask], upstream, gpu_like(LARGE))
+    for ours, theirs in zip((y, *gradients.values()), (expected[0], *expected[1].values()), strict=True):
+        agree(ours, theirs)
 
 
 def test_memory_grows_linearly_with_length():

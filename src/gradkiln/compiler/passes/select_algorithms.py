@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gradkiln.compiler.compilation import Chooser, Compilation
 from gradkiln.compiler.passes.assign_layouts import assign_layout
+from gradkiln.compiler.passes.merge_attention import merge_attention_gradients
 from gradkiln.compiler.passes.stages import is_frozen
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node, ancestors, substitute
@@ -13,6 +14,7 @@ from gradkiln.kernels.selectable import pass_of
 
 def select_algorithms(c: Compilation) -> Graph:
     """Lower each operator. With no chooser, take its first available algorithm, which is reproducible."""
+    graph = merge_attention_gradients(c.graph) if c.backend.library.merges_attention_gradients else c.graph
     frozen = {node for node in c.graph.nodes() if not node.inputs and is_frozen(node, c.graph.frozen)}
     scopes = Scopes()
 
@@ -38,4 +40,4 @@ def select_algorithms(c: Compilation) -> Graph:
         # An algorithm may be made of operators that have algorithms themselves.
         return substitute([result], ancestors([result], lambda x: x.serial > node.serial), lower_part)[0]
 
-    return c.graph.rewrite(lambda node, _: lowered(node, c.chooser))
+    return graph.rewrite(lambda node, _: lowered(node, c.chooser))

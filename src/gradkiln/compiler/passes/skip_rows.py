@@ -62,6 +62,8 @@ class _Rewriter:
         self._used_flags = flags.with_sources([*(skip.mask for skip in demands.skips.values()), *of_attention])
         self._undefined: set[Node] = set()  # the nodes that may be undefined at some positions
         self._stored, self._packed = cache(_stored), cache(_packed)
+        # Attention's two gradient passes can be merged only if they keep the same operands.
+        self._shared_zeroed = cache(self._zeroed)
 
     def rewritten(self, node: Node, original: Node) -> Node:
         demands, reads_undefined = self._demands, not self._undefined.isdisjoint(original.inputs)
@@ -78,7 +80,7 @@ class _Rewriter:
         if masks := demands.attention_operands.get(original):
             operands = zip(node.inputs, original.inputs, masks, strict=True)
             return node.with_inputs(
-                [self._zeroed(x, mask) if old in self._undefined else x for x, old, mask in operands]
+                [self._shared_zeroed(x, mask) if old in self._undefined else x for x, old, mask in operands]
             )
         if absorbs_zero(original):
             # Flags that no product uses leave nothing undefined.

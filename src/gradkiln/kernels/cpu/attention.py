@@ -1,280 +1,403 @@
 """Flash attention on the CPU: the score matrix is never stored.
 
-A task holds NR positions of one head, transposed so that they run along the vector lanes, and streams the other
-sequence past them in blocks. Softmax then needs no work across lanes. Causally masked blocks are skipped.
+A task packs a block of one head's keys and values, and takes the queries past it a *panel* at a time. A panel's queries
+run along the vector lanes, so softmax needs no work across lanes. Keys that a panel does not see are skipped.
 
-The forward pass holds queries. For each block the microkernel computes S = Q K.T, an online softmax updates each
-query's maximum and total and rescales O, and the microkernel adds P V to O. The maximum and 1 / total are saved. From
-these the gradients recompute P, and then dS = P * (dO V.T - sum(O * dO)). One kernel holds queries and sums dQ = dS K.
-Another holds keys and sums dK = dS.T Q and dV = P.T dO. So each result has one writer.
+For each chunk of keys, the forward pass computes S = Q K.T, an online softmax updates each query's maximum and total
+and rescales O, and a second GEMM adds P V to O. The maximum and 1 / total are saved. From these the backward pass
+recomputes P, and then dS = P * (dO V.T - sum(O * dO)), dV = P.T dO, dK = dS.T Q and dQ = dS K: five GEMMs in all.
+If there are few heads, several tasks divide the keys of each, and leave partial sums of dQ.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 
+from gradkiln._dtypes import Shape, float32, int32
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelOp
-from gradkiln.kernels.attention_masks import causal_lookahead, finished_score, unless_replaced
-from gradkiln.kernels.cpu.block_grid import even_length
-from gradkiln.kernels.cpu.microkernel import Microkernel, RegisterTile
-from gradkiln.kernels.cpu.transpose import read_transposed
+from gradkiln.kernels.attention_masks import visible_ranges, with_ranges
+from gradkiln.kernels.composed import sum_along
+from gradkiln.kernels.cpu.attention_panel import Chunk, Head, Panel
+from gradkiln.kernels.cpu.attention_tiles import AttentionTiles, Matrix, TileHook, round_up
+from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.fusion import FusedBody
+from gradkiln.kernels.implicit_gemm import label_and_flops
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, ceil_div, ravel
-from gradkiln.loops.kernel import Buffer
+from gradkiln.loops.index import ZERO, Index, ceil_div, ravel, unravel
 from gradkiln.loops.libm import exp
-from gradkiln.loops.values import Value, index_value, literal, minimum, multiply_add, select
+from gradkiln.loops.values import Value, index_value, literal, maximum, minimum, multiply_add, select, within
 from gradkiln.ops.attention import AttentionForward, AttentionKeyValueGradient, AttentionPass
-from gradkiln.ops.constants import filled_with
-from gradkiln.ops.random import draw
-from gradkiln.sizes.dims import is_dynamic, typical
+from gradkiln.ops.concatenation import concatenate
+from gradkiln.ops.random import draw_is_at_least
+from gradkiln.ops.views import reshape, take_range
+from gradkiln.sizes.dims import is_dynamic, smaller, typical
+from gradkiln.sizes.ranges import counted
 
-_STREAMED_ROWS = 72  # The scores of this many rows stay in the L1 cache, and every usual MR divides it.
-ONE = Index(1)
+_Q, _K, _V, _DY = 0, 1, 2, 6  # These are the operands' numbers.
+_KEY_OPERANDS = _K, _V
+_CHUNK = 128  # The scores of a panel with this many keys stay in the L1 cache.
+# Heads are divided until a kernel has this many tasks, as far as the lengths below allow.
+_MIN_TASKS = 32
+# A forward task packs the keys again for its queries, and a backward task packs the queries again for its keys.
+_MIN_TASK_QUERIES, _MAX_TASK_QUERIES, _MIN_TASK_KEYS = 128, 512, 256
+# The polynomial for 2**r on -1/2..1/2 that has the least relative error (1e-7) and is exactly 1 at 0.
+_EXP2_SERIES = (1.0, 0.6931469775, 0.2402224208, 0.0555073374, 0.0096715126, 0.0013264727)
+
+
+def lower_attention(processor: Processor, node: Node, frozen: Container[Node]) -> Node:
+    operation, (q, _, v, bias) = node.op, node.inputs[:4]
+    assert isinstance(operation, AttentionPass)
+    heads, queries, keys = map(typical, (math.prod(bias.shape[:2]), *bias.shape[2:]))
+    is_forward, wanted_splits = isinstance(operation, AttentionForward), ceil_div(_MIN_TASKS, heads)
+    splits = 1 if is_forward else max(min(wanted_splits, keys // _MIN_TASK_KEYS), 1)
+    # A block's keys and values, and their gradients, take half of the cache.
+    block = processor.cache_bytes // (4 * typical(q.shape[3] + v.shape[3]) * node.dtype.itemsize)
+    if splits > 1:
+        block = ceil_div(keys, round_up(ceil_div(keys, max(block, 1)), splits))
+    ranges = visible_ranges(node, 3)
+    kernel_op = CpuFlashAttention(
+        operation=operation,
+        processor=processor,
+        task_queries=min(max(queries // wanted_splits, _MIN_TASK_QUERIES), _MAX_TASK_QUERIES),
+        block=round_up(max(block, 1), _CHUNK),
+        splits=splits,
+        has_ranges=bool(ranges),
+        **label_and_flops(node),
+    )
+    operands = with_ranges(node, ranges)
+    if not kernel_op.leaves_partial_sums:
+        return Node(kernel_op, operands, node.shape, node.dtype)
+    sizes = [math.prod(shape) for shape in kernel_op.result_shapes(operands)]
+    result = Node(kernel_op, operands, [sum(sizes)], node.dtype)
+    partials, *others = (take_range(result, 0, counted(sum(sizes[:n]), size)) for n, size in enumerate(sizes))
+    return concatenate([reshape(sum_along(reshape(partials, (splits, q.size)), [0]), (q.size,)), *others], 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CpuFlashAttention(KernelOp):
     operation: AttentionPass
-    tile: RegisterTile
+    processor: Processor
+    task_queries: int  # A forward task takes about this many queries.
+    block: int  # This many keys are packed at once.
+    splits: int  # This many backward tasks take turns at the blocks of a head.
+    has_ranges: bool
 
     takes_epilogue = False
 
-    @staticmethod
-    def held_length(node: Node) -> int:
-        return node.inputs[3].shape[3 if isinstance(node.op, AttentionKeyValueGradient) else 2]
+    @property
+    def has_query_result(self) -> bool:
+        """Whether the first part of the result has a row for each query."""
+        return not isinstance(self.operation, AttentionKeyValueGradient)
+
+    @property
+    def leaves_partial_sums(self) -> bool:
+        return self.splits > 1 and self.has_query_result
+
+    def result_shapes(self, operands: Sequence[Node]) -> list[Shape]:
+        """Return the shapes of the result's parts. The partial sums of dQ follow each other along the batch."""
+        first, *others = self.operation.part_shapes(operands)
+        copies = self.splits if self.leaves_partial_sums else 1
+        return [(copies * first[0], *first[1:]), *others]
 
     def reads(self, node: Node, operand: int) -> float:
-        # Operands 0 and 6 to 8 are q, dy and the queries' statistics. Operands 1 and 2 are the keys and values.
-        streamed = operand in ((0, 6, 7, 8) if isinstance(self.operation, AttentionKeyValueGradient) else (1, 2))
-        times = ceil_div(max(map(typical, node.inputs[3].shape[2:])), self.tile.nr) if streamed else 1
+        queries, keys = map(typical, node.inputs[3].shape[2:])
+        if operand in _KEY_OPERANDS:
+            times = ceil_div(queries, self.task_queries) if isinstance(self.operation, AttentionForward) else 1
+        else:
+            times = 1 if operand in (3, 4, 5) else ceil_div(keys, self.block)
         return self.passes_over(node, operand, times)
 
     def emit(self, k: Builder, node: Node, body: FusedBody) -> None:
-        task = _AttentionTask(k, node, body, self)
-        if isinstance(self.operation, AttentionForward):
-            task.forward()
-        else:
-            task.backward()
+        (_ForwardTask if isinstance(self.operation, AttentionForward) else _BackwardTask)(k, node, body, self).emit()
 
 
-@dataclass
-class _Scratch:
-    """A row-major matrix in a task's scratch memory."""
+class _Task:
+    def __init__(self, k: Builder, node: Node, body: FusedBody, op: CpuFlashAttention) -> None:
+        self.k, self.node, self.op, self.settings = k, node, op, op.operation.settings
+        self.tiles = tiles = AttentionTiles(k, node.dtype, op.processor)
+        batches, heads, self.queries, self.keys = node.inputs[3].shape
+        self.depth, self.width = node.inputs[0].shape[3], node.inputs[2].shape[3]
+        self.task_queries = round_up(op.task_queries, tiles.panel)
+        is_forward, count = isinstance(op.operation, AttentionForward), op.operation.operand_count
+        parts = ceil_div(self.queries, self.task_queries) if is_forward else op.splits
+        batch, head, self.part = k.parallel(batches, heads, parts)
+        ranges = node.inputs[count : count + 3] if op.has_ranges else ()
+        self.head = Head(body, tiles, self.settings, node, ranges, batch, head)
+        self.block = op.block if is_dynamic(self.keys) else min(op.block, round_up(self.keys, tiles.unit))
+        self.chunk = min(self.block, _CHUNK)
+        self.packed = [self.features(self.block, features) for features in (self.depth, self.width)]
+        self.shapes = op.result_shapes(node.inputs)
+        # Keys are packed only when a panel needs them. This counts those of the current block that are.
+        self.packed_rows = k.register(index_value(ZERO))
+        self.zero, self.one = literal(0, node.dtype), literal(1, node.dtype)
 
-    k: Builder
-    buffer: Buffer
-    rows: int
-    width: int
+    def features(self, rows: int, features: int) -> Matrix:
+        return self.tiles.matrix(rows, self.tiles.padded(features))
 
-    def load(self, row: Index, column: Index, left: Index = ZERO) -> Value:
-        return self.k.load(self.buffer, row * self.width + left + column)
+    def blocks(self, split: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """Yield the turn, the first key and the end of each of this task's blocks. Its last block may be empty."""
+        for turn in self.k.serial(0, ceil_div(ceil_div(self.keys, self.block), self.op.splits)):
+            start = (turn * self.op.splits + split) * self.block
+            self.k.assign(self.packed_rows, index_value(ZERO))
+            yield turn, start, (start + self.block).at_most(self.keys)
 
-    def __getitem__(self, at: tuple[Index, Index]) -> Value:
-        return self.load(*at)
+    def pack_keys(self, start: Index, chunk: Chunk) -> tuple[Matrix, Matrix, Index]:
+        """Pack the block from `start` to the end of a chunk. Return the chunk's keys and values, and the old end."""
+        k, top = self.k, chunk.first - start
+        old, end = k.read(self.packed_rows), index_value(top + chunk.count)
+        k.assign(self.packed_rows, maximum(old, end))
+        for row in k.serial(old.as_index(0, self.block), end.as_index(0, self.block)):
+            key = (start + row).at_most(self.keys - 1)
+            for x, packed in zip(self.node.inputs[_K : _V + 1], self.packed, strict=True):
+                for columns in k.vectors(x.shape[3], self.tiles.lanes):
+                    packed[row, columns] = self.head.read(x, key, columns)
+        return self.packed[0].starting_at(top), self.packed[1].starting_at(top), old.as_index(0, self.block)
 
-    def __setitem__(self, at: tuple[Index, Index], value: Value) -> None:
-        self.k.store(self.buffer, at[0] * self.width + at[1], value)
+    def pack_panel(self, x: Node, panel: Panel, factor: Callable[[Index], Value]) -> tuple[Matrix, Matrix]:
+        """Return the panel's rows of `x`, each times its factor, as (queries, features) and as (features, queries)."""
+        tiles, features = self.tiles, x.shape[3]
+        packed, transposed = self.features(tiles.panel, features), tiles.matrix(tiles.padded(features), tiles.panel)
+        for row in self.k.serial(0, panel.vectors * tiles.lanes):
+            query, scale = panel.query(row), factor(row)
+            for columns in self.k.vectors(features, tiles.lanes):
+                packed[row, columns] = self.head.read(x, query, columns) * scale
+        tiles.transpose(transposed, packed, panel.vectors, features)
+        return packed, transposed
 
+    def pack_queries(self, panel: Panel) -> tuple[Matrix, Matrix]:
+        return self.pack_panel(self.node.inputs[0], panel, lambda row: literal(self.settings.scale, self.node.dtype))
 
-class _AttentionTask:
-    def __init__(self, k: Builder, node: Node, body: FusedBody, kernel_op: CpuFlashAttention) -> None:
-        self.k, self.node, self.body, self.tile = k, node, body, kernel_op.tile
-        self.operation, self.settings = kernel_op.operation, kernel_op.operation.settings
-        self.holds_keys = isinstance(kernel_op.operation, AttentionKeyValueGradient)
-        self.scores_shape = batch, heads, queries, keys = node.inputs[3].shape
-        self.held, self.streamed = (keys, queries) if self.holds_keys else (queries, keys)
-        self.batch, self.head, self.block = k.parallel(batch, heads, ceil_div(self.held, self.tile.nr))
-        self.first = self.block * self.tile.nr
-        # With a run-time length NR cannot be chosen to fit, so the last block leaves out its unused vectors.
-        lanes, self.vectors = self.tile.lanes, Index(self.tile.vectors)
-        if is_dynamic(self.held):
-            self.vectors = ((self.held + (lanes - 1) - self.first) // lanes).at_most(self.tile.vectors)
-        rows = _STREAMED_ROWS if is_dynamic(self.streamed) else even_length(self.streamed, _STREAMED_ROWS)
-        self.rows = ceil_div(rows, self.tile.mr) * self.tile.mr
-
-    def forward(self) -> None:
-        k, (q, keys, values) = self.k, self.node.inputs[:3]
-        queries, scores = self._transposed(q, self.settings.scale), self._matrix(self.rows)
-        sums, maxima, totals = self._filled(values.shape[3], 0), self._filled(1, -math.inf), self._filled(1, 0)
-        for start, count in self._blocks():
-            self._multiply(scores, self._packed(keys, start, count), queries, count)
-            for column in self._columns():
-                row_max, total = k.register(maxima[ZERO, column]), k.register(literal(0, q.dtype, column.lanes))
-                for row in k.serial(0, count):
-                    scores[row, column] = score = self._masked(scores[row, column], start + row, column)
-                    k.assign(row_max, select(score > k.read(row_max), score, k.read(row_max)))
-                shift = select(k.read(row_max) > -math.inf, k.read(row_max), 0)
-                for row in k.serial(0, count):
-                    weight = exp(scores[row, column] - shift)
-                    k.assign(total, k.read(total) + weight)
-                    scores[row, column] = self._dropout(start + row, column)(weight)
-                # Rescale the sums so far from the previous maximum to the current one.
-                rescale = exp(maxima[ZERO, column] - shift)
-                maxima[ZERO, column] = k.read(row_max)
-                totals[ZERO, column] = multiply_add(totals[ZERO, column], rescale, k.read(total))
-                for feature in k.serial(0, sums.rows):
-                    sums[feature, column] = sums[feature, column] * rescale
-            self._accumulate(sums, self._packed(values, start, count), scores, count)
-
-        statistics, zero = self._matrix(2), literal(0, q.dtype)
-        for column in self._columns():
-            masked = totals[ZERO, column].equals(0)
-            statistics[ZERO, column] = select(masked, zero, maxima[ZERO, column])
-            inverse = literal(1, q.dtype) / totals[ZERO, column]
-            statistics[ONE, column] = select(masked, zero, inverse) if self.settings.zeroes_masked_rows else inverse
-        self._store(0, sums, lambda column: statistics[ONE, column])
-        self._store(1, statistics)
-
-    def backward(self) -> None:
-        k, (q, keys, values, *_, dy, statistics, deltas) = self.k, self.node.inputs[:9]
-        held_a, streamed_a, held_b, streamed_b = (keys, q, values, dy) if self.holds_keys else (q, keys, dy, values)
-        transposed_a, transposed_b = self._transposed(held_a, self.settings.scale), self._transposed(held_b, 1)
-        weights, d_scores = self._matrix(self.rows), self._matrix(self.rows)
-        sums = [self._filled(shape[3], 0) for shape in self.operation.part_shapes(self.node.inputs)]
-
-        def of_query(query: Index) -> list[Value]:
-            return [
-                k.padded(partial(self.body.value, x), (self.batch, self.head, query, which), x.shape, 0)
-                for x, which in ((statistics, ZERO), (statistics, ONE), (deltas, ZERO))
-            ]
-
-        for start, count in self._blocks():
-            packed_a, packed_b = self._packed(streamed_a, start, count), self._packed(streamed_b, start, count)
-            self._multiply(weights, packed_a, transposed_a, count)
-            self._multiply(d_scores, packed_b, transposed_b, count)
-            for column in self._columns():
-                held = None if self.holds_keys else of_query(self.first + column)
-                for row in k.serial(0, count):
-                    row_max, inverse, delta = held or of_query(start + row)
-                    score = self._masked(weights[row, column], start + row, column)
-                    # A huge score may round to above its stored maximum when it is recomputed.
-                    weight = exp(minimum(score - row_max, literal(0, q.dtype))) * inverse
-                    dropped = self._dropout(start + row, column)
-                    d_score = weight * (dropped(d_scores[row, column]) - delta)
-                    d_scores[row, column] = self._unless_replaced(d_score, start + row, column)
-                    if self.holds_keys:
-                        weights[row, column] = dropped(weight)
-            self._accumulate(sums[0], packed_a, d_scores, count)
-            if self.holds_keys:
-                self._accumulate(sums[1], packed_b, weights, count)
-        self._store(0, sums[0], lambda column: literal(self.settings.scale, q.dtype))
-        if self.holds_keys:
-            self._store(1, sums[1])
-
-    def _blocks(self) -> Iterator[tuple[Index, Index]]:
-        """Yield the start and length of each streamed block that is not wholly masked."""
-        begin, end = ZERO, Index(self.streamed)
-        lookahead = causal_lookahead(self.settings, self.node, self.body, self.batch, self.head)
-        if self.settings.causal and self.holds_keys:
-            begin = (self.first - lookahead).clamp(self.streamed + 1)
-        elif self.settings.causal:
-            end = (self.first + self.tile.nr + lookahead).at_most(self.streamed)
-        for block in self.k.serial(0, (end - begin + (self.rows - 1)) // self.rows):
-            start = (begin + block * self.rows).at_most(self.streamed - 1)
-            yield start, (end - start).at_most(self.rows)
-
-    def _columns(self) -> Iterator[Index]:
-        return self.k.vectors(self.vectors * self.tile.lanes, self.tile.lanes)
-
-    def _tiles(self) -> Iterator[tuple[RegisterTile, Index]]:
-        """Yield the register tiles that cover the columns in use, each with its first column."""
-        k, half = self.k, self.tile.vectors // 2
-        if not (self.vectors.terms and half):
-            yield self.tile, ZERO
-            return
-        with k.when(index_value(self.vectors) > half):
-            yield self.tile, ZERO
-        with k.when(index_value(self.vectors) <= half):
-            for vector in k.serial(0, self.vectors):
-                yield replace(self.tile, vectors=1), vector * self.tile.lanes
-
-    def _matrix(self, rows: int, width: int = 0) -> _Scratch:
-        width = width or self.tile.nr
-        return _Scratch(self.k, self.k.scratch(self.node.dtype, rows * width), rows, width)
-
-    def _filled(self, rows: int, value: float) -> _Scratch:
-        matrix = self._matrix(rows)
-        for offset in self.k.vectors(rows * matrix.width, self.tile.lanes):
-            matrix[ZERO, offset] = literal(value, self.node.dtype)
-        return matrix
-
-    def _transposed(self, x: Node, scale: float) -> _Scratch:
-        """Pack the held positions of `x` as (features, positions). Past the sequence's end, the last one repeats."""
-        matrix, used = self._matrix(x.shape[3]), self.vectors * self.tile.lanes
-
-        def read(row: Index, features: Index) -> Value:
-            position = (self.first + row).at_most(self.held - 1)
-            return self.body.value(x, (self.batch, self.head, position, features)) * scale
-
-        for column, feature, value in read_transposed(self.k, used, matrix.rows, self.tile.lanes, read):
-            matrix[feature, column] = value
-        return matrix
-
-    def _packed(self, x: Node, start: Index, count: Index) -> _Scratch:
-        matrix = self._matrix(self.rows, x.shape[3])
-        for row in self.k.serial(0, count):
-            for features in self.k.vectors(matrix.width, self.tile.lanes):
-                matrix[row, features] = self.body.value(x, (self.batch, self.head, start + row, features))
-        return matrix
-
-    def _multiply(self, result: _Scratch, packed: _Scratch, transposed: _Scratch, count: Index) -> None:
-        """Compute `result = packed @ transposed`."""
-        k = self.k
-        for tile, left in self._tiles():
-            for group in k.serial(0, (count + (tile.mr - 1)) // tile.mr):
-                rows = [group * tile.mr + row for row in range(tile.mr)]
-                sums = Microkernel(k, tile, result.buffer, [row * result.width + left for row in rows])
-                for feature in tile.steps(k, Index(packed.width), packed.width):
-                    offsets = [row * packed.width + feature for row in rows]
-                    sums.add_outer_product(packed.buffer, offsets, partial(transposed.load, feature, left=left))
-                sums.store()
-
-    def _accumulate(self, result: _Scratch, packed: _Scratch, weights: _Scratch, count: Index) -> None:
-        """Compute `result += packed.T @ weights`."""
-        for tile, left in self._tiles():
-            for features in tile.row_groups(self.k, result.rows):
-                sums = Microkernel(self.k, tile, result.buffer, [feature * result.width + left for feature in features])
-                for row in self.k.serial(0, count):
-                    offsets = [row * packed.width + feature for feature in features]
-                    sums.add_outer_product(packed.buffer, offsets, partial(weights.load, row, left=left))
-                sums.accumulate()
-
-    def _pair(self, streamed: Index, column: Index) -> tuple[Index, Index, Index, Index]:
-        held = self.first + column
-        return (self.batch, self.head, streamed, held) if self.holds_keys else (self.batch, self.head, held, streamed)
-
-    def _unless_replaced(self, value: Value, streamed: Index, column: Index) -> Value:
-        at, mask = self._pair(streamed, column), self.node.inputs[-1]
-        read_mask = partial(self.k.padded, partial(self.body.value, mask), at, mask.shape, False)
-        return unless_replaced(self.settings, value, at, read_mask)
-
-    def _masked(self, score: Value, streamed: Index, column: Index) -> Value:
-        at, bias = self._pair(streamed, column), self.node.inputs[3]
-        score = self._unless_replaced(score, streamed, column)
-        if filled_with(bias) != 0:
-            score = score + self.k.padded(partial(self.body.value, bias), at, bias.shape, 0)
-        return finished_score(self.settings, score, at)
-
-    def _dropout(self, streamed: Index, column: Index) -> Callable[[Value], Value]:
+    def dropout(self, panel: Panel, chunk: Chunk, column: Index) -> Callable[[Index, Value], Value]:
+        """Return a function that zeroes the dropped lanes in a row of a chunk. It leaves out the `gain`."""
         if not self.settings.drops:
-            return lambda value: value
-        key, p = (self.body.value(x, ()) for x in self.node.inputs[4:6])
-        position = index_value(ravel(self._pair(streamed, column), self.scores_shape))
-        kept, gain = draw(position, key, math.prod(self.scores_shape), p.dtype) >= p, literal(1, p.dtype) / (-p + 1)
-        return lambda value: select(kept, value * gain, 0)
+            return lambda row, value: value
+        (key, p), shape = (self.head.body.value(x, ()) for x in self.node.inputs[4:6]), self.head.bias.shape
+        first = index_value(ravel(panel.position(chunk, ZERO, column), shape))
 
-    def _store(self, part: int, matrix: _Scratch, factor: Callable[[Index], Value] | None = None) -> None:
-        """Transpose a matrix of (features, held positions) back, and store it as one part of the result."""
-        shapes = self.operation.part_shapes(self.node.inputs)
-        batch, heads, length, width = shapes[part]
+        def dropped(row: Index, value: Value) -> Value:
+            return select(draw_is_at_least(p, first, index_value(row), key, math.prod(shape)), value, 0)
 
-        def read(feature: Index, column: Index) -> Value:
-            return matrix[feature, column] * factor(column) if factor else matrix[feature, column]
+        return dropped
 
-        for first, count in self.k.block(self.block, self.held, self.tile.nr):
-            for features, column, value in read_transposed(self.k, width, count, self.tile.lanes, read):
-                offset = ravel((self.batch, first + column, self.head, features), (batch, length, heads, width))
-                self.body.store(self.node, (offset + sum(map(math.prod, shapes[:part])),), value)
+    def with_gain(self, value: Value) -> Value:
+        """Scale a value by the factor with which dropout makes up for the weights that it drops."""
+        if not self.settings.drops:
+            return value
+        p = self.head.body.value(self.node.inputs[5], ())
+        return value * select(p < 1, self.one / (self.one - p), 0)
+
+    def place(self, part: int, row: Index, columns: Index) -> Index:
+        """Return the offset in the result of some features of one position."""
+        (batches, heads, length, width), batch = self.shapes[part], self.head.batch
+        if part == 0 and self.op.leaves_partial_sums:
+            batch += self.part * self.head.bias.shape[0]
+        offset = ravel((batch, row, self.head.number, columns), (batches, length, heads, width))
+        return offset + sum(map(math.prod, self.shapes[:part]))
+
+    def store(self, part: int, row: Index, columns: Index, value: Value) -> None:
+        self.head.body.store(self.node, (self.place(part, row, columns),), value)
+
+    def prefetcher(self, panel: Panel, chunk: Chunk, operands: Sequence[int], parts: Sequence[int] = ()) -> TileHook:
+        """Return a hook that prefetches rows of these operands and of these parts of the result, during one GEMM.
+
+        The rows of a head lie far apart, so hardware prefetchers miss them. Each panel prefetches the rows of its own
+        positions, spread evenly over its keys: those of the result, and those of the next head's operands. If a head is
+        too long for the cache, the operands' rows are the next panel's, and keys are left out.
+        """
+        k, head, tiles, inputs = self.k, self.head, self.tiles, self.node.inputs
+        grid, ahead = head.bias.shape[:2], 0
+        source = unravel((ravel((head.batch, head.number), grid) + 1).at_most(math.prod(grid) - 1), grid)
+        if max(map(typical, (self.queries, self.keys))) > self.op.block:
+            source, ahead = (head.batch, head.number), tiles.panel
+            operands = [number for number in operands if number not in _KEY_OPERANDS]
+            parts = [part for part in parts if part == 0 and self.op.has_query_result]
+        begin, end = (
+            index_value((key - panel.begin) * tiles.panel).binary("div", index_value(panel.end - panel.begin))
+            for key in (chunk.first, chunk.first + chunk.count)
+        )
+
+        def hook(before: Value, after: Value, total: Value) -> None:
+            ends = (begin + ((end - begin) * done).binary("div", total) for done in (before, after))
+            for row in k.serial(*(panel.first + count.as_index(0, tiles.panel) for count in ends)):
+                with k.prefetch_only():
+                    for x in (inputs[number] for number in operands):
+                        for columns in k.vectors(x.shape[3], tiles.lanes):
+                            head.body.value(x, (*source, (row + ahead).at_most(x.shape[2] - 1), columns))
+                    for part in parts:
+                        for columns in k.vectors(self.shapes[part][3], tiles.lanes):
+                            self.store(part, row.at_most(self.shapes[part][2] - 1), columns, self.zero)
+
+        return hook
+
+
+class _ForwardTask(_Task):
+    def emit(self) -> None:
+        k, tiles, first = self.k, self.tiles, self.part * self.task_queries
+        panels = ((self.queries - first).at_most(self.task_queries) + (tiles.panel - 1)) // tiles.panel
+        all_sums, all_statistics = self.features(self.task_queries, self.width), tiles.matrix(2, self.task_queries)
+        for turn, start, stop in self.blocks(ZERO):
+            for number in k.serial(0, panels):
+                panel = Panel(self.head, first + number * tiles.panel, start, stop)
+                # With a single block, no sums outlive their panel. They then share one place, which stays in L1.
+                top = number * tiles.panel * smaller(ceil_div(self.keys, self.block) - 1, 1)
+                sums, statistics = all_sums.starting_at(top), all_statistics.starting_at(0, top)
+                with k.when(index_value(turn).equals(0)):
+                    tiles.clear(sums, tiles.panel)
+                    for column in k.vectors(tiles.panel, tiles.lanes):
+                        statistics[0, column], statistics[1, column] = literal(-math.inf, tiles.dtype), self.zero
+                with k.when(panel.sees_keys):
+                    self._add_panel(panel, start, statistics, sums)
+                with k.when(index_value(stop).equals(self.keys)):
+                    for row in panel.existing_rows():
+                        self._finish(panel.first + row, statistics[0, row], statistics[1, row], sums.starting_at(row))
+
+    def _add_panel(self, panel: Panel, start: Index, statistics: Matrix, sums: Matrix) -> None:
+        tiles, (_, queries) = self.tiles, self.pack_queries(panel)
+        scores = tiles.matrix(self.chunk, tiles.panel)
+        for chunk in panel.chunks(self.chunk):
+            keys, values, _ = self.pack_keys(start, chunk)
+            hook = self.prefetcher(panel, chunk, [_Q, _K])
+            tiles.compare(scores, keys, queries, (chunk.count, self.depth, panel.vectors), hook)
+            panel.mask(scores, chunk)
+            self._softmax(panel, chunk, scores, statistics, sums)
+            hook = self.prefetcher(panel, chunk, [_V], [0])
+            tiles.accumulate(sums, scores.T, values, (panel.rows, chunk.count, self.width), hook)
+
+    def _softmax(self, panel: Panel, chunk: Chunk, scores: Matrix, statistics: Matrix, sums: Matrix) -> None:
+        """Turn scores into weights, update each query's maximum and total, and rescale its sums to the new maximum."""
+        k, tiles = self.k, self.tiles
+        factors = tiles.matrix(1, tiles.panel)
+        for column in panel.columns():
+            old_max = statistics[0, column]
+            new_max, total = k.register(old_max), k.register(literal(0, self.node.dtype, column.lanes))
+            for group in k.serial(0, chunk.count // tiles.unit):
+                # A NaN may be passed over here. It still reaches the result through its weight.
+                rows = [scores[group * tiles.unit + row, column] for row in range(tiles.unit)]
+                k.assign(new_max, _larger(reduce(_larger, rows, literal(-math.inf, self.node.dtype)), k.read(new_max)))
+            shift = select(k.read(new_max) > -math.inf, k.read(new_max), 0)
+            dropped = self.dropout(panel, chunk, column)
+            for row in self.k.serial(0, chunk.count):
+                weight = _exp_of_negative(scores[row, column] - shift)
+                k.assign(total, k.read(total) + weight)
+                scores[row, column] = dropped(row, weight)
+            factors[0, column] = factor = _exp_of_negative(old_max - shift)
+            statistics[0, column] = k.read(new_max)
+            statistics[1, column] = multiply_add(statistics[1, column], factor, k.read(total))
+            with k.when((old_max > -math.inf) & (old_max < shift)):
+                for row in k.serial(column.first_lane, column.first_lane + tiles.lanes):
+                    scale = factors[0, row]
+                    for features in k.vectors(sums.strides[0], tiles.lanes):
+                        sums[row, features] = sums[row, features] * scale
+
+    def _finish(self, query: Index, row_max: Value, total: Value, sums: Matrix) -> None:
+        is_masked, inverse = total.equals(0), self.one / total
+        if self.settings.zeroes_masked_rows:
+            inverse = select(is_masked, self.zero, inverse)
+        for features in self.k.vectors(self.width, self.tiles.lanes):
+            self.store(0, query, features, sums[0, features] * self.with_gain(inverse))
+        for which, value in enumerate((select(is_masked, self.zero, row_max), inverse)):
+            self.store(1, query, Index(which), value)
+
+
+class _BackwardTask(_Task):
+    def emit(self) -> None:
+        k, tiles = self.k, self.tiles
+        d_queries = self.features(tiles.panel, self.depth) if self.op.has_query_result else None
+        of_keys = [self.features(self.block, shape[3]) for shape in self.shapes[self.op.has_query_result :]]
+        for turn, start, stop in self.blocks(self.part):
+            for number in k.serial(0, ceil_div(self.queries, tiles.panel)):
+                panel = Panel(self.head, number * tiles.panel, start, stop)
+                k.proceed_if(panel.sees_keys | index_value(turn).equals(0))
+                if d_queries:
+                    tiles.clear(d_queries, tiles.panel)
+                with k.when(panel.sees_keys):
+                    self._add_panel(panel, start, d_queries, of_keys)
+                if d_queries:
+                    self._store_queries(panel, turn, d_queries)
+            self._store_keys(start, stop, of_keys)
+
+    def _add_panel(self, panel: Panel, start: Index, d_queries: Matrix | None, of_keys: Sequence[Matrix]) -> None:
+        """Add one panel's terms to its own gradient, and to those of the block's keys and values."""
+        tiles, (dy, saved, deltas) = self.tiles, self.node.inputs[_DY : _DY + 3]
+        statistics = tiles.matrix(2, tiles.panel)
+
+        def prepare_row(row: Index) -> Value:
+            # Softmax's denominator and dropout's gain scale a row of dy, which is cheaper than to scale its weights.
+            query, exists = panel.query(row), within(panel.first + row, self.queries)
+            inverse = select(exists, self.head.read(saved, query, Index(1)), 0)
+            statistics[0, row] = self.head.read(saved, query)
+            statistics[1, row] = self.head.read(deltas, query) * inverse
+            return self.with_gain(inverse)
+
+        queries, transposed_queries = self.pack_queries(panel)
+        upstream, transposed_upstream = self.pack_panel(dy, panel, prepare_row)
+        weights, d_scores = tiles.matrix(self.chunk, tiles.panel), tiles.matrix(self.chunk, tiles.panel)
+        for chunk in panel.chunks(self.chunk):
+            keys, values, old_rows = self.pack_keys(start, chunk)
+            prefetcher, top = partial(self.prefetcher, panel, chunk), chunk.first - start
+            sizes = chunk.count, self.depth, panel.vectors
+            tiles.compare(weights, keys, transposed_queries, sizes, prefetcher([_Q, _K]))
+            panel.mask(weights, chunk)
+            sizes = chunk.count, self.width, panel.vectors
+            tiles.compare(d_scores, values, transposed_upstream, sizes, prefetcher([_DY, _V]))
+            self._softmax_gradient(panel, chunk, statistics, weights, d_scores)
+            panel.clear_replaced(d_scores, chunk)
+            terms = zip(of_keys, (d_scores, weights), (queries, upstream), strict=False)
+            for part, (sums, a, b) in enumerate(terms, self.op.has_query_result):
+                # The sums of new keys are overwritten. Those of keys that were passed over on the way start at zero.
+                tiles.clear(sums.starting_at(old_rows), top - old_rows)
+                extents = chunk.count, panel.rows, self.shapes[part][3]
+                tiles.accumulate(sums.starting_at(top), a, b, extents, prefetcher([], [part]), old_rows - top)
+            if d_queries:
+                extents = panel.rows, chunk.count, self.depth
+                tiles.accumulate(d_queries, d_scores.T, keys, extents, prefetcher([], [0]))
+
+    def _softmax_gradient(self, panel: Panel, chunk: Chunk, statistics: Matrix, scores: Matrix, others: Matrix) -> None:
+        """Turn `scores` into the weights after dropout, and `others` from their gradient into that of the scores."""
+        for column in panel.columns():
+            row_max, delta, dropped = statistics[0, column], statistics[1, column], self.dropout(panel, chunk, column)
+            for row in self.k.serial(0, chunk.count):
+                # A huge score may round to above its stored maximum when it is recomputed.
+                weight = _exp_of_negative(minimum(scores[row, column] - row_max, self.zero))
+                scores[row, column] = kept = dropped(row, weight)
+                others[row, column] = multiply_add(kept, others[row, column], -(weight * delta))
+
+    def _store_queries(self, panel: Panel, turn: Index, sums: Matrix) -> None:
+        k, result = self.k, self.head.body.buffer(self.node)
+        for row in panel.existing_rows():
+            for features in k.vectors(self.depth, self.tiles.lanes):
+                total = k.register(sums[row, features] * self.settings.scale)
+                with k.when(index_value(turn) > 0):
+                    k.assign(total, k.read(total) + k.load(result, self.place(0, panel.first + row, features)))
+                self.store(0, panel.first + row, features, k.read(total))
+
+    def _store_keys(self, start: Index, stop: Index, of_keys: Sequence[Matrix]) -> None:
+        k, seen = self.k, self.k.read(self.packed_rows)
+        for row in k.serial(0, stop - start):
+            for part, sums in enumerate(of_keys, self.op.has_query_result):
+                for features in k.vectors(self.shapes[part][3], self.tiles.lanes):
+                    self.store(part, start + row, features, select(index_value(row) < seen, sums[row, features], 0))
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """Return the maximum in one instruction, or `a` if either is NaN."""
+    return select(b > a, b, a)
+
+
+def _exp_of_negative(x: Value) -> Value:
+    """Return `exp(x)` for `x <= 0`, in half the instructions of the general function."""
+    if x.dtype != float32:
+        return exp(x)
+    bias, mantissa_bits = 127, 23
+    x = maximum(x, literal(-bias * math.log(2), float32))
+    # Adding this constant rounds to an integer, and leaves the biased exponent in the low bits. That of the lowest
+    # argument is 0, so its result is exactly 0.
+    shifter = 1.5 * 2.0**mantissa_bits + bias
+    shifted = multiply_add(x, math.log2(math.e), shifter)
+    fraction = multiply_add(x, math.log2(math.e), literal(shifter, float32) - shifted)
+    series = literal(_EXP2_SERIES[-1], float32)
+    for coefficient in reversed(_EXP2_SERIES[:-1]):
+        series = multiply_add(series, fraction, coefficient)
+    return series * (shifted.view(int32) << mantissa_bits).view(float32)

@@ -9,8 +9,7 @@ from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Attribute, KernelAlgorithm, KernelOp
 from gradkiln.kernels.composed import DEFORMABLE_MATMUL, IM2COL, NAIVE_CONVOLUTION, NAIVE_MATMUL
 from gradkiln.kernels.cpu import convolution_lowering as conv, deformable_lowering, loop_nest, matmul_lowering
-from gradkiln.kernels.cpu.attention import CpuFlashAttention
-from gradkiln.kernels.cpu.microkernel import RegisterTile
+from gradkiln.kernels.cpu.attention import lower_attention
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.sort_scan_scatter import CpuPrefixSum, MergeSort, OrderedScatter
 from gradkiln.kernels.cpu.transpose import emit_transpose
@@ -26,7 +25,6 @@ from gradkiln.ops.gates import Gates
 from gradkiln.ops.indexing import Scatter
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ordering import Argsort, Cumsum
-from gradkiln.sizes.dims import typical
 
 _BY_SHAPE = Attribute.REPRODUCIBLE | Attribute.USABLE_DEPEND_ON_SHAPE
 _BY_BATCH = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
@@ -37,6 +35,7 @@ class CpuKernelLibrary:
     max_arguments = 1 << 30  # Arguments are passed in a table, so there is no real limit.
     alignment = 1
     has_slow_launches = False
+    merges_attention_gradients = True
     keeps_rows_whole = staticmethod(loop_nest.keeps_rows_whole)
 
     def __init__(self, processor: Processor) -> None:
@@ -65,7 +64,7 @@ class CpuKernelLibrary:
             ],
             DeformablePass: [KernelAlgorithm("tiled", partial(sampled_gemm, lowerings)), DEFORMABLE_MATMUL],
             Scatter | Cumsum | Argsort: [algorithm("ordered", _along_axis)],
-            AttentionPass: [algorithm("streamed", _attention)],
+            AttentionPass: [algorithm("streamed", lower_attention)],
         }
 
     def algorithms(self, node: Node) -> Sequence[KernelAlgorithm]:
@@ -115,8 +114,3 @@ def _along_axis(processor: Processor, node: Node, frozen: Container[Node]) -> No
         return _kernel_op(CpuPrefixSum, node, axis=op.axis, lanes=lanes)
     assert isinstance(op, Argsort)
     return _kernel_op(MergeSort, node, axis=op.axis, lanes=1, descending=op.descending)
-
-
-def _attention(processor: Processor, node: Node, frozen: Container[Node]) -> Node:
-    tile = RegisterTile.for_n(typical(CpuFlashAttention.held_length(node)), node.dtype, processor)
-    return _kernel_op(CpuFlashAttention, node, operation=node.op, tile=tile)

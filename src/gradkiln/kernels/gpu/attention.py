@@ -12,10 +12,16 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from gradkiln._dtypes import boolean
+from gradkiln._dtypes import int32
 from gradkiln.graph.node import Node, ancestors, substitute
 from gradkiln.kernels.algorithms import Attribute, KernelAlgorithm, KernelOp
-from gradkiln.kernels.attention_masks import causal_lookahead, finished_score, unless_replaced
+from gradkiln.kernels.attention_masks import (
+    causal_lookahead,
+    finished_score,
+    unless_replaced,
+    visible_ranges,
+    with_ranges,
+)
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.kernels.gpu.attention_tile import AttentionTile, HeadRows, Sums
 from gradkiln.kernels.gpu.attention_tiling import AttentionSizes, AttentionTiling, choose_tiling
@@ -24,7 +30,18 @@ from gradkiln.kernels.implicit_gemm import label_and_flops
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel
 from gradkiln.loops.libm import exp
-from gradkiln.loops.values import Value, build_vector, index_value, literal, minimum, multiply_add, pick, select, within
+from gradkiln.loops.values import (
+    Value,
+    build_vector,
+    index_value,
+    literal,
+    maximum,
+    minimum,
+    multiply_add,
+    pick,
+    select,
+    within,
+)
 from gradkiln.ops.attention import HEADS_INSIDE, AttentionForward, AttentionKeyValueGradient, AttentionPass
 from gradkiln.ops.concatenation import concatenate
 from gradkiln.ops.constants import filled_with
@@ -39,8 +56,11 @@ def attention_algorithms(limits: GpuLimits) -> list[KernelAlgorithm]:
     def streamed(node: Node, frozen: Container[Node]) -> Node:
         chosen = tiling(node)
         assert chosen is not None
-        kernel_op = GpuFlashAttention(operation=_pass_of(node), tiling=chosen, **label_and_flops(node))
-        return Node(kernel_op, node.inputs, node.shape, node.dtype)
+        ranges = visible_ranges(node, 2 if isinstance(node.op, AttentionKeyValueGradient) else 3)[:2]
+        kernel_op = GpuFlashAttention(
+            operation=_pass_of(node), tiling=chosen, has_ranges=bool(ranges), **label_and_flops(node)
+        )
+        return Node(kernel_op, with_ranges(node, ranges), node.shape, node.dtype)
 
     # Small batches get smaller tiles, which changes when sums are rescaled, and so their rounding.
     attributes = Attribute.REPRODUCIBLE | Attribute.ACCURACY_DEPEND_ON_BATCH
@@ -68,14 +88,15 @@ def _plain(node: Node, frozen: Container[Node]) -> Node:
 class GpuFlashAttention(KernelOp):
     operation: AttentionPass
     tiling: AttentionTiling
+    has_ranges: bool
 
     takes_epilogue = False
 
     def reads(self, node: Node, operand: int) -> float:
         sizes = AttentionSizes.of(self.operation, node)
         holds_keys = isinstance(self.operation, AttentionKeyValueGradient)
-        # The bias, the dropout's key and rate, and the mask are read once.
-        if operand in (3, 4, 5) or node.inputs[operand].dtype == boolean:
+        # The bias, the dropout's key and rate, the ranges and the mask are read once.
+        if operand in (3, 4, 5) or operand >= self.operation.operand_count:
             times = 1
         elif (operand in (1, 2)) != holds_keys:
             times = ceil_div(sizes.held, self.tiling.held) * len(sizes.compared)
@@ -93,6 +114,7 @@ class _AttentionGroup:
         self.k, self.node, self.body, self.operation = k, node, body, kernel_op.operation
         self.settings, self.sizes = kernel_op.operation.settings, AttentionSizes.of(kernel_op.operation, node)
         self.holds_keys = isinstance(kernel_op.operation, AttentionKeyValueGradient)
+        self.ranges = node.inputs[self.operation.operand_count :][:2] if kernel_op.has_ranges else ()
         tiles = ceil_div(self.sizes.held, kernel_op.tiling.held)
         self.batch, self.head, number = k.parallel(*node.inputs[3].shape[:2], tiles)
         # The last queries see the most keys. They start first, so that short tasks fill the gaps at the end.
@@ -169,13 +191,26 @@ class _AttentionGroup:
         tiling = self.tile.tiling
         begin, end = ZERO, Index(ceil_div(self.sizes.streamed, tiling.block))
         lookahead = causal_lookahead(self.settings, self.node, self.body, self.batch, self.head)
-        if self.settings.causal and self.holds_keys:
+        if self.ranges:
+            begin, end = self._blocks_in_ranges()
+        elif self.settings.causal and self.holds_keys:
             begin = ((self.first - lookahead).clamp(self.sizes.held) // tiling.block).at_most(end.constant)
         elif self.settings.causal:
             last = (self.first + tiling.held - 1).at_most(self.sizes.held - 1) + lookahead
             end = (last // tiling.block + 1).at_most(end.constant)
         for block in self.k.serial(begin, end, unroll=1):
             yield block * tiling.block
+
+    def _blocks_in_ranges(self) -> tuple[Index, Index]:
+        """Return the range of blocks that the tile's positions need. All threads find the same, as barriers require."""
+        k, tiling, length = self.k, self.tile.tiling, self.sizes.streamed
+        begin, end = k.register(literal(length, int32)), k.register(literal(0, int32))
+        for position in k.serial(self.first, (self.first + tiling.held).at_most(self.sizes.held), unroll=1):
+            at = (self.batch, self.head, *((ZERO, position) if self.holds_keys else (position, ZERO)))
+            k.assign(begin, minimum(k.read(begin), self.body.value(self.ranges[0], at)))
+            k.assign(end, maximum(k.read(end), self.body.value(self.ranges[1], at)))
+        first, stop = (k.read(register).as_index(0, length) for register in (begin, end))
+        return first // tiling.block, (stop + (tiling.block - 1)) // tiling.block
 
     def _rows(self, x: Node, first: Index) -> HeadRows:
         return HeadRows(lambda *at: self.body.value(x, (self.batch, self.head, *at)), x.shape[2], x.shape[3], first)

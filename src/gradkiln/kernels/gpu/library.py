@@ -34,6 +34,7 @@ _RESERVED_ARGUMENTS = 12
 class GpuKernelLibrary:
     alignment = MAX_ACCESS_BYTES
     has_slow_launches = True
+    merges_attention_gradients = False
 
     def __init__(self, limits: GpuLimits) -> None:
         self._limits, self.max_arguments = limits, limits.max_arguments - _RESERVED_ARGUMENTS
