@@ -8,14 +8,13 @@ Coefficients, constants and bounds may be run-time sizes. A rule then applies on
 
 from __future__ import annotations
 
-import itertools
 import operator
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from gradkiln.sizes.dims import is_dynamic, larger, lower_bound, smaller, typical, upper_bound
 
-_serials = itertools.count()
 _OPERATIONS: dict[str, Any] = {"div": operator.floordiv, "mod": operator.mod, "min": min, "max": max}
 
 
@@ -24,24 +23,14 @@ class Atom:
 
     `kind` is "variable" (set by a statement), "lane" (0, 1, ... across a vector), "value" (`operand` is a computed
     integer), or one of "div", "mod", "min", "max" applied to the index `operand` and the number `bound`.
+
+    Atoms are compared by identity, which is fast. So `lane` and `_derived` make each of theirs only once.
     """
 
-    __slots__ = ("_hash", "bound", "high", "key", "kind", "lanes", "low", "operand")
+    __slots__ = ("__weakref__", "bound", "high", "kind", "lanes", "low", "operand")
 
     def __init__(self, kind: str, low: int, high: int, lanes: int = 1, operand: Any = None, bound: int = 0) -> None:
         self.kind, self.low, self.high, self.lanes, self.operand, self.bound = kind, low, high, lanes, operand, bound
-        self.key: tuple[Any, ...]
-        if isinstance(operand, Index):
-            self.key = (kind, bound, operand.key)
-        else:
-            self.key = (kind, lanes if kind == "lane" else next(_serials))
-        self._hash = hash(self.key)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
 
     def lane_values(self) -> list[int] | None:
         """Return the atom's value in each lane, or None if it depends on more than the lane."""
@@ -51,6 +40,17 @@ class Atom:
         if parts is None or parts[0].terms or is_dynamic(parts[0].constant, self.bound, *parts[1]):
             return None
         return [_OPERATIONS[self.kind](parts[0].constant + step, self.bound) for step in parts[1]]
+
+
+_derived_atoms = weakref.WeakValueDictionary[Hashable, Atom]()
+
+
+def _derived(kind: str, operand: Index, bound: int, low: int, high: int) -> Index:
+    """Return the operation `kind` of an index and a number, which lies in `low..high`."""
+    key = kind, bound, operand.key
+    if (atom := _derived_atoms.get(key)) is None:
+        atom = _derived_atoms.setdefault(key, Atom(kind, low, high, operand.lanes, operand, bound))
+    return Index.of(atom)
 
 
 class Index:
@@ -121,7 +121,7 @@ class Index:
         coarse, _, factor = rest._factor(divisor)
         if factor != 1:
             return whole + coarse // (divisor // factor)
-        return whole + Index.of(Atom("div", 0, rest.high // divisor, rest.lanes, rest, divisor))
+        return whole + _derived("div", rest, divisor, 0, rest.high // divisor)
 
     def __mod__(self, divisor: int) -> Index:
         if self.is_at_least(0) and self.is_below(divisor) and all(scale % divisor for scale in self.terms.values()):
@@ -132,7 +132,7 @@ class Index:
         coarse, fine, factor = rest._factor(divisor)
         if factor != 1:
             return coarse % (divisor // factor) * factor + fine
-        return Index.of(Atom("mod", 0, divisor - 1, rest.lanes, rest, divisor))
+        return _derived("mod", rest, divisor, 0, divisor - 1)
 
     def is_below(self, bound: int) -> bool:
         """Return whether the index is known to stay below `bound`."""
@@ -146,12 +146,12 @@ class Index:
             return (self - bound).at_most(0) + bound if bound.terms else self.at_most(bound.constant)
         if self.is_below(bound + 1):
             return self
-        return Index.of(Atom("min", smaller(self.low, bound), bound, self.lanes, self, bound))
+        return _derived("min", self, bound, smaller(self.low, bound), bound)
 
     def at_least(self, bound: int) -> Index:
         if self.is_at_least(bound):
             return self
-        return Index.of(Atom("max", bound, larger(self.high, bound), self.lanes, self, bound))
+        return _derived("max", self, bound, bound, larger(self.high, bound))
 
     def clamp(self, size: int) -> Index:
         """Return the nearest valid position on an axis of this size."""
@@ -208,6 +208,7 @@ class Index:
 IndexLike: TypeAlias = Index | int
 Position: TypeAlias = tuple[Index, ...]
 ZERO = Index()
+_lanes: dict[int, Index] = {}
 
 
 def as_index(value: IndexLike) -> Index:
@@ -216,7 +217,7 @@ def as_index(value: IndexLike) -> Index:
 
 def lane(width: int) -> Index:
     """Return the vector index 0, 1, ... `width - 1`."""
-    return Index.of(Atom("lane", 0, width - 1, width))
+    return _lanes.get(width) or _lanes.setdefault(width, Index.of(Atom("lane", 0, width - 1, width)))
 
 
 def _combine(parts: Iterable[tuple[IndexLike, int]]) -> Index:
@@ -229,7 +230,7 @@ def _combine(parts: Iterable[tuple[IndexLike, int]]) -> Index:
                 terms[atom] = terms.get(atom, 0) + scale * factor
         else:
             constant += part * factor
-    return Index(constant, {atom: scale for atom, scale in terms.items() if scale})
+    return Index(constant, terms if all(terms.values()) else {atom: scale for atom, scale in terms.items() if scale})
 
 
 def dot(position: Sequence[IndexLike], strides: Sequence[int]) -> Index:

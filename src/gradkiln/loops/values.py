@@ -26,7 +26,11 @@ class Value:
 
     def __init__(self, op: str, args: tuple[Value, ...], dtype: DType, lanes: int = 0, detail: Any = None) -> None:
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail
-        self.lanes: int = lanes or max(arg.lanes for arg in args)
+        if not lanes:
+            for arg in args:
+                if arg.lanes > lanes:
+                    lanes = arg.lanes
+        self.lanes = lanes
 
     def _like(self, other: ValueLike) -> Value:
         if not isinstance(other, Value):

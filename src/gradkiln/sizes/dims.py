@@ -31,7 +31,10 @@ __all__ = [
 
 def is_dynamic(*numbers: Any) -> bool:
     """Return whether any of the numbers is known only at run time."""
-    return any(isinstance(number, Symbolic) for number in numbers)
+    for number in numbers:  # noqa: SIM110 (a generator would triple the time of this very frequent call)
+        if isinstance(number, Symbolic):
+            return True
+    return False
 
 
 def same(a: Dim, b: Dim) -> bool:

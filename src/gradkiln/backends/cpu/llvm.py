@@ -49,12 +49,12 @@ def _optimised(source: str, target: Target) -> Iterator[Any]:
 def _optimise(module: Any, machine: Any, target: Target) -> None:
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    # Kernels are already vectorised and unrolled, so higher optimisation levels only take longer.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_unrolling = tuning.loop_interleaving = tuning.loop_vectorization = tuning.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, tuning)
-    passes = builder.getModulePassManager()
-    passes.run(module, builder)
+    # Kernels come vectorised and unrolled, with their invariants hoisted, so a standard pipeline only takes longer.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     # llvmlite's own close() leaks a pass manager. The misspelling is theirs.
     ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
     passes.detach()
