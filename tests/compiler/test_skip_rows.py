@@ -35,9 +35,20 @@ def small_programs_skip_too(monkeypatch):
     monkeypatch.setattr(skip_rows, "MIN_FLOPS", 1)
 
 
-def attend(x, weights, mask=None, **options):
+def written_out(q, k, v, mask, is_causal=False, dropout_p=0):
+    scores = q @ k.mT / 3
+    if is_causal:
+        scores = scores.masked_fill(distances(scores[:, 0]) < 0, -1e30)
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -1e30)
+    return F.dropout(scores.softmax(-1), dropout_p) @ v
+
+
+def attend(x, weights, mask=None, attention=F.scaled_dot_product_attention, **options):
     q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in (x @ weights).chunk(3, -1))
-    return F.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2).flatten(2)
+    if options.pop("trains_bias", False):
+        mask = mask + distances(x) * weights[0, 0]
+    return attention(q, k, v, mask, **options).transpose(1, 2).flatten(2)
 
 
 def unit(x):
@@ -59,6 +70,10 @@ MASKS = {
     "left": lambda real: {"mask": gk.where(real.flip(1)[:, None, None], 0.0, -1e30), "is_causal": True},
     "soft": lambda real: {"mask": (1 - real[:, None, None].double()) * -2},
     "none": lambda real: {},
+    "trained": lambda real: {"mask": gk.where(real[:, None, None], 0.0, -1e30), "trains_bias": True},
+}
+MASKS |= {
+    f"{name}, written out": lambda real, name=name: {"attention": written_out, **MASKS[name](real)} for name in MASKS
 }
 ENDS = {
     "labels": lambda y, real, labels: F.cross_entropy(y.flatten(0, 1), labels.flatten()),
@@ -125,7 +140,7 @@ def skipping(traced):
 def counts_of(traced, given):
     """How many rows each matmul takes, in order."""
     probe = skipping(traced)
-    matmuls = [x for x in ancestors(probe.results) if isinstance(x.op, Matmul)]
+    matmuls = [x for x in ancestors(probe.results) if isinstance(x.op, Matmul) and len(x.inputs[1].shape) == 2]
     probe.results = [x.inputs[2] for x in matmuls if isinstance(x.op, RaggedMatmul)]
     counts = iter(probe.run(given))
     return [int(next(counts)) if isinstance(x.op, RaggedMatmul) else "all" for x in matmuls]
@@ -133,7 +148,7 @@ def counts_of(traced, given):
 
 def agrees_in_full(traced, given):
     for got, expected in zip(skipping(traced).run(given), traced.run(given), strict=True):
-        agree(got, expected, 1e-9)
+        agree(np.where(np.isnan(expected), expected, got), expected, 1e-9)  # NaN in a skipped row does not spread.
 
 
 @pytest.mark.parametrize(
@@ -150,6 +165,8 @@ def agrees_in_full(traced, given):
         (["causal"] * 2, "first", {5}),
         (["window"] * 3, "first", {5, 27}),
         (["window", "padding"] * 5, "first", {5, 27}),
+        (["padding, written out"] * 2, "first", {5, 27}),
+        (["trained"] * 2, "labels", {27}),
         (["none"] * 2, "first", {5, "all"}),
         (["soft"] * 2, "labels", {27, "all"}),
         (["padding"] * 2, "all", {"all"}),
@@ -159,8 +176,7 @@ def agrees_in_full(traced, given):
 def test_products_take_only_the_rows_that_count(masks, end, counts, axes):
     traced = trace_dynamic(encoder(masks, end), arrays(), axes)
     assert set(counts_of(traced, arrays())) == counts
-    if len(masks) < 10:
-        agrees_in_full(traced, arrays())
+    agrees_in_full(traced, arrays())
 
 
 def test_layers_share_their_orders_of_rows():

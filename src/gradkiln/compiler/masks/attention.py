@@ -1,8 +1,9 @@
 """Follows masks through attention: from the queries in use to the keys that they can see."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
 from gradkiln._dtypes import Shape, int32
@@ -66,14 +67,13 @@ class _Sight(NamedTuple):
     is_causal: bool
 
     def visible(self) -> Node:
-        bias, shape = _unexpanded(self.bias), self.bias.shape
+        bias, shape = unexpanded(self.bias), self.bias.shape
         if self.replaced is not None:
-            bias = ew.where(_unexpanded(self.replaced), bias, 0)
+            bias = ew.where(unexpanded(self.replaced), bias, 0)
         if self.is_causal:
             square = (1, 1, *shape[2:])
             bias = ew.where(ew.less(iota(square, 2), iota(square, 3)), -math.inf, bias)
-        is_far_below = ew.less(_HIDING_GAP, ew.sub(reduce_axes("max", bias, [3]), bias))
-        return ew.bitwise_not(ew.bitwise_or(ew.equal(bias, -math.inf), is_far_below))
+        return is_visible(bias)
 
 
 @dataclass
@@ -90,7 +90,7 @@ class SeenKeys:
     def __init__(self, flags: Flags) -> None:
         self._flags = flags
         self._closures: list[_Closure] = []
-        self._can_hide: dict[Node, bool] = {}
+        self._can_hide = cache(can_hide)
 
     def __call__(self, attention: Node, queries: Mask) -> Mask:
         """Return the keys to which some of these queries give a weight."""
@@ -113,10 +113,8 @@ class SeenKeys:
         replaced = attention.inputs[-1] if settings.has_mask else None
         if not self._flags.early.issuperset([bias, replaced or bias]):
             return None
-        if bias not in self._can_hide:
-            self._can_hide[bias] = any(map(_may_be_far_below_zero, ancestors([bias])))
         is_causal = settings.causal and not settings.is_soft
-        return _Sight(bias, replaced, is_causal) if is_causal or self._can_hide[bias] else None
+        return _Sight(bias, replaced, is_causal) if is_causal or self._can_hide(bias) else None
 
     def _closure(self, sight: _Sight, queries: Mask, shape: Shape) -> _Closure | None:
         """In self-attention, one layer's keys are the queries of the layer before. A closed set serves all layers."""
@@ -135,7 +133,7 @@ class SeenKeys:
             visible, own = reduce(ew.bitwise_or, (x.visible() for x in distinct)), algebra.as_flags(queries, shape)
             reached = ew.bitwise_or(own, _seen(visible, own, shape))
             # Under a sliding window each layer reaches further. Then every key that any query sees is taken.
-            spreads = _any(ew.bitwise_and(_seen(visible, reached, shape), ew.bitwise_not(reached)), [2])
+            spreads = any_along(ew.bitwise_and(_seen(visible, reached, shape), ew.bitwise_not(reached)), [2])
             return keep(ew.bitwise_or(reached, _seen(visible, spreads, shape)))
 
         literal = self._flags.literal((distinct, queries), make, literals)
@@ -143,22 +141,32 @@ class SeenKeys:
         return self._closures[-1]
 
 
+def is_visible(bias: Node) -> Node:
+    """Return where a softmax along the last axis can give a weight, if this bias is added to its scores."""
+    is_far_below = ew.less(_HIDING_GAP, ew.sub(reduce_axes("max", bias, [len(bias.shape) - 1]), bias))
+    return ew.bitwise_not(ew.bitwise_or(ew.equal(bias, -math.inf), is_far_below))
+
+
+def can_hide(bias: Node) -> bool:
+    """Return whether a bias can be a mask. One that is made of parameters and small numbers only marks positions."""
+    return any(map(_may_be_far_below_zero, ancestors([bias])))
+
+
 def _may_be_far_below_zero(node: Node) -> bool:
-    """Return whether a part of a bias can be a mask. A bias of parameters and small numbers only marks positions."""
     if isinstance(node.op, Input | Constant):
         return node.dtype.kind == "f" and getattr(node.op, "role", None) != "parameter"
     return abs(filled_with(node) or 0) > _HIDING_GAP
 
 
-def _unexpanded(x: Node) -> Node:
+def unexpanded(x: Node) -> Node:
     if (value := filled_with(x)) is not None:
         return fill(value, (1,) * len(x.shape), x.dtype)
     return x.inputs[0] if isinstance(x.op, Expand) else x
 
 
-def _any(flags: Node, axes: list[int]) -> Node:
+def any_along(flags: Node, axes: Iterable[int]) -> Node:
     return ew.less(0, reduce_axes("max", ew.cast(flags, int32), axes))
 
 
 def _seen(visible: Node, queries: Node, shape: Shape) -> Node:
-    return expand(swap_axes(_any(ew.bitwise_and(visible, queries), [1, 2])), shape)
+    return expand(swap_axes(any_along(ew.bitwise_and(visible, queries), [1, 2])), shape)

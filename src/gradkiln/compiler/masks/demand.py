@@ -7,13 +7,14 @@ from gradkiln.compiler.masks import algebra
 from gradkiln.compiler.masks.algebra import EVERYWHERE, NOWHERE, Mask, intersection, union
 from gradkiln.compiler.masks.attention import Part, SeenKeys
 from gradkiln.compiler.masks.flags import Flags
-from gradkiln.compiler.masks.support import Supports, absorbs_zero, part_starts, preserved_axes
+from gradkiln.compiler.masks.support import Supports, computes_its_zeros, part_starts, preserved_axes
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.attention import AttentionForward, AttentionPass
 from gradkiln.ops.concatenation import Concatenate
 from gradkiln.ops.indexing import Gather
 from gradkiln.ops.matmul import Matmul
+from gradkiln.ops.reduction import Reduce
 from gradkiln.ops.views import Embed, Reshape, Slice
 
 # The operands of attention that have a row for each query (q, dy and its statistics), and for each key.
@@ -38,7 +39,8 @@ class Demands:
         # An attention pass's demand is on its queries, not on the vector that holds its results.
         self._demands = dict.fromkeys(whole, EVERYWHERE)
         self.skips: dict[Node, Skip] = {}
-        self.attention_operands: dict[Node, list[Mask]] = {}
+        # These nodes mix positions, and need each operand to be neutral outside its mask.
+        self.operand_masks: dict[Node, list[Mask]] = {}
         for node in reversed(nodes):
             if node not in flags.early:
                 for operand, mask in zip(node.inputs, self._of_operands(node, self.of(node)), strict=True):
@@ -50,15 +52,15 @@ class Demands:
     def _of_operands(self, node: Node, demand: Mask) -> list[Mask]:
         op, supports, count = node.op, self._supports, len(node.inputs)
         if isinstance(op, AttentionPass):
-            self.attention_operands[node] = self._of_attention(node, demand)
-            return self.attention_operands[node]
+            self.operand_masks[node] = self._of_attention(node, demand)
+            return self.operand_masks[node]
         if any(isinstance(x.op, AttentionForward) for x in node.inputs):
             return [part.rows(demand)] if (part := Part.of(node)) else [EVERYWHERE] * count
         if isinstance(op, ew.Where):
             condition = node.inputs[0]
             return [demand, *(intersection(demand, x(condition)) for x in (supports.of, supports.of_negation))]
         if isinstance(op, ew.Pointwise):
-            return [intersection(demand, supports.of(node)) if absorbs_zero(node) else demand] * count
+            return [intersection(demand, supports.of(node)) if computes_its_zeros(node) else demand] * count
         if type(op) is Matmul and len(node.inputs[1].shape) == 2 and (skip := self._skip(node, demand)):
             self.skips[node] = skip
             if skip.counts == "rows":
@@ -76,7 +78,18 @@ class Demands:
         if isinstance(op, Gather):
             x, index = node.inputs
             masks[0] = intersection(masks[0], self._flags.indexed(index, op.axis, x.shape[op.axis]))
+        elif isinstance(op, Matmul | Reduce):
+            terms = self._terms(node) if isinstance(op, Matmul) else [supports.softmax_keys.of_maximum(node)]
+            self.operand_masks[node], masks = terms, list(map(intersection, masks, terms))
         return masks
+
+    def _terms(self, node: Node) -> list[Mask]:
+        """Return the positions in both operands of a batched matmul at which a term of a sum can be nonzero."""
+        if (rank := len(node.inputs[1].shape)) == 2:
+            return [EVERYWHERE] * len(node.inputs)
+        (a, b), batch = map(self._supports.of, node.inputs), {axis: axis for axis in range(rank - 2)}
+        in_b = intersection(algebra.moved(a, batch | {rank - 1: rank - 2}), algebra.along(b, range(rank - 1)))
+        return [algebra.moved(in_b, batch | {rank - 2: rank - 1}), in_b]
 
     def _skip(self, node: Node, demand: Mask) -> Skip | None:
         a, b = map(self._supports.of, node.inputs)

@@ -8,6 +8,7 @@ from gradkiln.compiler.masks import algebra
 from gradkiln.compiler.masks.algebra import EVERYWHERE, NOWHERE, Mask, intersection, union
 from gradkiln.compiler.masks.attention import ROW_AXES, Part, SeenKeys
 from gradkiln.compiler.masks.flags import Flags
+from gradkiln.compiler.masks.softmax import SoftmaxKeys
 from gradkiln.graph.graph import Input
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
@@ -39,7 +40,12 @@ def part_starts(node: Node) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]
         yield tuple(part.start if axis == node.op.axis else 0 for axis in axes), (1,) * len(axes)
 
 
-def absorbs_zero(node: Node) -> bool:
+def computes_its_zeros(node: Node) -> bool:
+    """Return whether the node's zeros come from its arithmetic, which an undefined operand would spoil."""
+    return _absorbs_zero(node) or node.op is ew.exp
+
+
+def _absorbs_zero(node: Node) -> bool:
     """Return whether the node is zero wherever a factor is. A user's own 0 / 0 must stay NaN."""
     return node.op is ew.mul or (node.op is ew.div and (node.origin.backward or bool(filled_with(node.inputs[1]))))
 
@@ -47,7 +53,7 @@ def absorbs_zero(node: Node) -> bool:
 class Supports:
     def __init__(self, nodes: Sequence[Node], flags: Flags, seen_keys: SeenKeys) -> None:
         """Nodes that are not listed, such as those in loops, can be nonzero anywhere."""
-        self._flags, self._seen_keys = flags, seen_keys
+        self._flags, self._seen_keys, self.softmax_keys = flags, seen_keys, SoftmaxKeys(flags)
         self._nonzero: dict[Node, Mask] = {}
         self._false: dict[Node, Mask] = {}
         for node in nodes:
@@ -91,10 +97,12 @@ class Supports:
             return intersection(*masks)
         if op in (ew.add, ew.sub, ew.bitwise_or):
             return union(*masks)
-        if op is ew.neg or isinstance(op, ew.Cast) or absorbs_zero(node):
+        if op is ew.neg or isinstance(op, ew.Cast) or _absorbs_zero(node):
             return masks[0]
         if isinstance(op, ew.Where):
             return union(intersection(masks[0], masks[1]), intersection(self.of_negation(node.inputs[0]), masks[2]))
+        if op is ew.exp:
+            return self.softmax_keys.of_exponential(node)
         if node.dtype != boolean:
             return EVERYWHERE
         return self.of_negation(node.inputs[0]) if op is ew.bitwise_not else self._flags.where(node, is_zero=False)

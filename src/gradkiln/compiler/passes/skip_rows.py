@@ -15,13 +15,14 @@ from gradkiln.compiler.masks.algebra import EVERYWHERE, Mask
 from gradkiln.compiler.masks.attention import SeenKeys
 from gradkiln.compiler.masks.demand import Demands
 from gradkiln.compiler.masks.flags import Flags
-from gradkiln.compiler.masks.support import Supports, absorbs_zero
+from gradkiln.compiler.masks.support import Supports, computes_its_zeros
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node, Origin, attributed_to, substitute
 from gradkiln.graph.recurrence import Scopes
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ragged import PackedRows
+from gradkiln.ops.reduction import Reduce
 from gradkiln.ops.views import expand, keep, swap_axes
 from gradkiln.sizes.dims import typical
 
@@ -58,12 +59,12 @@ def skip_rows(graph: Graph) -> Graph:
 class _Rewriter:
     def __init__(self, flags: Flags, supports: Supports, demands: Demands) -> None:
         self._supports, self._demands = supports, demands
-        of_attention = (mask for masks in demands.attention_operands.values() for mask in masks)
-        self._used_flags = flags.with_sources([*(skip.mask for skip in demands.skips.values()), *of_attention])
+        of_operands = (mask for masks in demands.operand_masks.values() for mask in masks)
+        self._used_flags = flags.with_sources([*(skip.mask for skip in demands.skips.values()), *of_operands])
         self._undefined: set[Node] = set()  # the nodes that may be undefined at some positions
         self._stored, self._packed = cache(_stored), cache(_packed)
         # Attention's two gradient passes can be merged only if they keep the same operands.
-        self._shared_zeroed = cache(self._zeroed)
+        self._masked = cache(self._selected)
 
     def rewritten(self, node: Node, original: Node) -> Node:
         demands, reads_undefined = self._demands, not self._undefined.isdisjoint(original.inputs)
@@ -77,24 +78,26 @@ class _Rewriter:
             return rows.matmul(a, b) if skip.counts == "rows" else rows.weight_gradient(swap_axes(a), b)
         if not reads_undefined:
             return node
-        if masks := demands.attention_operands.get(original):
+        if masks := demands.operand_masks.get(original):
+            neutral = node.op.identity(node.dtype) if isinstance(node.op, Reduce) else 0
             operands = zip(node.inputs, original.inputs, masks, strict=True)
             return node.with_inputs(
-                [self._shared_zeroed(x, mask) if old in self._undefined else x for x, old, mask in operands]
+                [self._masked(x, mask, neutral) if old in self._undefined else x for x, old, mask in operands]
             )
-        if absorbs_zero(original):
+        if computes_its_zeros(original):
             # Flags that no product uses leave nothing undefined.
             support = algebra.mapped(self._supports.of(original), lambda x: x if x.flags in self._used_flags else None)
             if not algebra.is_within(demands.of(original), support):
-                return self._zeroed(node, support)
+                return self._masked(node, support, 0)
         return node
 
-    def _zeroed(self, x: Node, mask: Mask) -> Node:
-        """Return `x` at the mask's positions, and zero elsewhere."""
+    def _selected(self, x: Node, mask: Mask, elsewhere: float) -> Node:
         if mask == EVERYWHERE:
             return x
         axes = {axis for term in mask for literal in term for axis in literal.axes}
-        return ew.where(self._stored(mask, tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))), x, 0)
+        return ew.where(
+            self._stored(mask, tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))), x, elsewhere
+        )
 
 
 def _stored(mask: Mask, shape: Shape) -> Node:
