@@ -105,6 +105,21 @@ def test_functions_are_within_a_few_roundings_over_their_whole_range(name, dtype
         np.testing.assert_allclose(got, exact.astype(dtype), rtol=roundings * info.eps, atol=4 * info.tiny)
 
 
+@pytest.mark.parametrize(("name", "options"), [("gelu", {}), ("gelu", {"approximate": "tanh"}), ("silu", {})])
+def test_smooth_activations_and_their_slopes_are_within_a_few_roundings(name, options):
+    x = np.concatenate([np.linspace(0, 15, 30001), np.geomspace(1e-30, 1e9, 999), [np.nan]])
+    x = np.concatenate([x, -x]).astype(np.float32)
+    exact = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    expected = getattr(torch.nn.functional, name)(exact, **options)
+    expected.sum().backward()
+    y, slopes = gradients_of(lambda api, x: getattr(F, name)(x, **options), [x], np.ones_like(x))
+    scale, eps = np.abs(x) + 1e-37, np.finfo(np.float32).eps
+    np.testing.assert_allclose(y.numpy() / scale, expected.detach().numpy() / scale, rtol=0, atol=2 * eps)
+    # Where a sigmoid is near 1, the slope multiplies its rounding error by x.
+    roundings = 2 if (name, options) == ("gelu", {}) else 32
+    np.testing.assert_allclose(slopes[0].numpy(), exact.grad.numpy(), rtol=0, atol=roundings * eps)
+
+
 @pytest.mark.parametrize("name", [*FUNCTIONS, "sqrt", "relu", "sigmoid", "abs", "floor", "ceil", "round", "trunc"])
 def test_special_values(name):
     x = np.float32([0, -0.0, np.inf, -np.inf, np.nan, -1, 1, 200, -200])

@@ -31,6 +31,18 @@ _MAX_FAST_ANGLE = 8e8
 # Even in float64, `1 + exp(-2 * x)` rounds to 1 for x above `_SATURATION`, as does `1 + 1 / x**2` above `_HUGE`.
 _SATURATION, _HUGE = 20, 1e9
 
+# These minimax polynomials serve GELU in float32. Each keeps the error of the final result near 1e-7.
+_EXP2_SERIES = (1, 0.693146978, 0.24022242, 0.0555073376, 0.00967151802, 0.00132647426)  # 2**r, for |r| <= 1 / 2
+# log2 Phi(-a), for a >= 0
+_LOG2_TAIL = (-1, -1.15111686, -0.45908273, -0.0529267506, 0.00772405343, -6.47761384e-4, 1.7755659e-5)
+# log2 (gelu'(-a) / (root - a)), for a >= 0
+_SLOPE_ROOT = 0.7517915247
+_LOG2_SLOPE = (
+    -0.588404556, -0.383188992, -0.560697163, -0.0547572817, 0.0146797106, -2.85460456e-3, 3.47868614e-4, -1.94070608e-5
+)  # fmt: skip
+# The two logarithms fall steadily until they are -127 at these arguments, where their powers become exactly 0.
+_TAIL_END, _SLOPE_END = 12.292, 10.584
+
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = literal(coefficients[-1], x.dtype)
@@ -134,12 +146,33 @@ def _over(numerator: float, x: Value) -> Value:
     return literal(numerator, x.dtype) / x
 
 
+def _nearest_power_of_two(x: Value, scale: float) -> tuple[Value, Value]:
+    """Return `n = round(x * scale)` and `2**n`. That is 0 just below the normal exponents, and infinite just above."""
+    form = _FORMATS[x.dtype]
+    # As in `_round_scaled`, but the integer also gets the exponent's bias, so one shift makes a float of it.
+    shifter = literal(1.5 * 2.0**form.mantissa + form.bias, x.dtype)
+    shifted = x + shifter if scale == 1 else multiply_add(x, scale, shifter)
+    return shifted - shifter, (shifted.view(form.integer_type) << form.mantissa).view(x.dtype)
+
+
+def _exp_in_parts(x: Value, factor: float) -> tuple[Value, Value, list[float]]:
+    """Write `exp(factor * x)` as `2**n * exp(factor * r)`. Return `2**n`, `r`, and the second factor's series in r."""
+    n, power_of_two = _nearest_power_of_two(x, factor / math.log(2))
+    r = multiply_add(n, -_LN2_LOW / factor, multiply_add(n, -_LN2_HIGH / factor, x))
+    return power_of_two, r, [factor**i / math.factorial(i) for i in range(_FORMATS[x.dtype].exp_terms)]
+
+
 def sigmoid(x: Value) -> Value:
-    return _over(1, exp(-x) + 1)
+    bias = _FORMATS[x.dtype].bias
+    low, high = (literal(n * math.log(2), x.dtype) for n in (-bias - 1, bias))
+    power_of_two, r, series = _exp_in_parts(minimum(maximum(x, low), high), -1)
+    return _over(1, multiply_add(_polynomial(r, series), power_of_two, 1))
 
 
 def tanh(x: Value) -> Value:
-    e = expm1(minimum(abs(x) * 2, literal(2 * _SATURATION, x.dtype)))
+    power_of_two, r, series = _exp_in_parts(minimum(abs(x), literal(_SATURATION, x.dtype)), 2)
+    # This is exp(2 |x|) - 1. The series leaves out its 1, so nothing cancels near zero.
+    e = multiply_add(_polynomial(r, series[1:]), r * power_of_two, power_of_two - 1)
     return _with_sign_of(x, e / (e + 2))
 
 
@@ -186,6 +219,33 @@ def erf(x: Value) -> Value:
     magnitude = minimum(abs(x), literal(top, x.dtype))
     tail = exp(multiply_add(magnitude, -magnitude, _approx(magnitude, _log_of_scaled_erfc, 1, top, (7, 22))))
     return select(magnitude < 1, x * _approx(x * x, _erf_over_x, 0, 1, (6, 12)), _with_sign_of(x, -tail + 1))
+
+
+def _exp2_of_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    exponent = _polynomial(x, coefficients)
+    n, power_of_two = _nearest_power_of_two(exponent, 1)
+    return _polynomial(exponent - n, _EXP2_SERIES) * power_of_two
+
+
+def _normal_cdf(x: Value) -> Value:
+    return multiply_add(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+def gelu(x: Value) -> Value:
+    """Return `x * Phi(x)`, which is `max(x, 0) - |x| * Phi(-|x|)`."""
+    if x.dtype != float32:
+        return x * _normal_cdf(x)
+    a = minimum(abs(x), literal(_TAIL_END, float32))
+    return multiply_add(-a, _exp2_of_polynomial(a, _LOG2_TAIL), maximum(x, literal(0, float32)))
+
+
+def gelu_slope(x: Value) -> Value:
+    """Return the derivative of `gelu`. Its values at `x` and `-x` add up to 1."""
+    if x.dtype != float32:
+        return multiply_add(x * (1 / math.sqrt(2 * math.pi)), exp(x * x * -0.5), _normal_cdf(x))
+    a = minimum(abs(x), literal(_SLOPE_END, float32))
+    left = (-a + _SLOPE_ROOT) * _exp2_of_polynomial(a, _LOG2_SLOPE)
+    return select(x < 0, left, -left + 1)
 
 
 def _atan_over_x(square: float) -> float:

@@ -52,15 +52,60 @@ softplus: Elementwise = unary(
     lambda x: values.maximum(x, values.literal(0, x.dtype)) + libm.log1p(libm.exp(-abs(x))),
     lambda x, y: ew.sigmoid(x),
 )
-# GELU is one operator, so that its gradient needs only x.
-gelu: Elementwise = unary(
-    "gelu",
-    lambda x: x * (1 + _numpy_erf(x * math.sqrt(0.5))) / 2,
-    lambda x: x * values.multiply_add(libm.erf(x * math.sqrt(0.5)), 0.5, 0.5),
-    lambda x, y: add(
-        add(mul(erf(mul(x, math.sqrt(0.5))), 0.5), 0.5),
-        mul(mul(x, 1 / math.sqrt(2 * math.pi)), ew.exp(mul(mul(x, x), -0.5))),
-    ),
+
+# The tanh approximation of GELU is `x * sigmoid(x * (a + b * x**2))`, since `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`.
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+def _numpy_normal_cdf(x: Array) -> Array:
+    return (1 + _numpy_erf(x * math.sqrt(0.5))) / 2
+
+
+def _normal_density(x: Node) -> Node:
+    return mul(ew.exp(mul(mul(x, x), -0.5)), 1 / math.sqrt(2 * math.pi))
+
+
+def _emit_gated_slope(u: Value, v: Value) -> Value:
+    gate = libm.sigmoid(u)
+    return values.multiply_add(gate * v, -gate + 1, gate)
+
+
+def _gated_slope_derivative(dy: Node, y: Node, u: Node, v: Node) -> Sequence[Node]:
+    gate = ew.sigmoid(u)
+    by_v = mul(dy, mul(gate, sub(1, gate)))
+    return [mul(by_v, add(mul(v, sub(1, add(gate, gate))), 1)), by_v]
+
+
+def _cubic(x: Node, factor: float) -> Node:
+    return mul(x, add(mul(mul(x, x), factor), GELU_LINEAR))
+
+
+# These activations and their slopes are each one operator, so that only x is kept for the backward pass.
+# This is the derivative of `x * sigmoid(u)`, given `u` and `v = x * du / dx`.
+_gated_slope: Elementwise = Elementwise(
+    "gated_slope",
+    lambda u, v: ew.sigmoid.numpy(u) * (1 + v * ew.sigmoid.numpy(-u)),
+    _emit_gated_slope,
+    _gated_slope_derivative,
+    "float",
+    cost=32,
+)
+gelu_slope: Elementwise = unary(
+    "gelu_slope",
+    lambda x: _numpy_normal_cdf(x) + x * np.exp(x * x / -2) / math.sqrt(2 * math.pi),
+    libm.gelu_slope,
+    lambda x, y: mul(_normal_density(x), sub(2, mul(x, x))),
+)
+gelu: Elementwise = unary("gelu", lambda x: x * _numpy_normal_cdf(x), libm.gelu, lambda x, y: gelu_slope(x))
+gelu_by_tanh: Elementwise = unary(
+    "gelu_by_tanh",
+    lambda x: x * ew.sigmoid.numpy(x * (GELU_LINEAR + GELU_CUBIC * x * x)),
+    lambda x: x * libm.sigmoid(x * values.multiply_add(x * x, GELU_CUBIC, GELU_LINEAR)),
+    lambda x, y: _gated_slope(_cubic(x, GELU_CUBIC), _cubic(x, 3 * GELU_CUBIC)),
+)
+silu: Elementwise = unary(
+    "silu", lambda x: x * ew.sigmoid.numpy(x), lambda x: x * libm.sigmoid(x), lambda x, y: _gated_slope(x, x), cost=29
 )
 
 
@@ -118,8 +163,3 @@ def multiply_no_nan(x: Operand, y: Operand) -> Node:
 def divide_no_nan(x: Operand, y: Operand) -> Node:
     zero = ew.equal(y, 0)
     return div(where(zero, 0, x), where(zero, 1, y))
-
-
-def gelu_by_tanh(x: Node) -> Node:
-    """Return GELU's usual tanh approximation, with `(1 + tanh(u)) / 2` written as `sigmoid(2 * u)`."""
-    return mul(x, ew.sigmoid(mul(mul(x, add(mul(mul(x, x), 0.044715), 1)), 2 * math.sqrt(2 / math.pi))))

@@ -161,7 +161,7 @@ def nearly_gelu(x):
 
 SPELLINGS = {
     "added": (lambda q, k, m: q @ k / 2 + (1 - m) * -1e4 * m.amax(-1, True), tn.functional.gelu, "gelu"),
-    "filled": (lambda q, k, m: ((q * 0.5) @ k).masked_fill(m == 0, -1e9), by_tanh, "sigmoid"),
+    "filled": (lambda q, k, m: ((q * 0.5) @ k).masked_fill(m == 0, -1e9), by_tanh, "gelu_by_tanh"),
     "causal": (lambda q, k, m: q @ k * 0.5 + torch.full((5, 5), -math.inf).triu(1) + 0 * m, nearly_gelu, "erf"),
 }
 

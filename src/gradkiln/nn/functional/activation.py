@@ -116,7 +116,7 @@ def gelu(input: TensorLike, *, approximate: str = "none") -> Tensor:
 
 def silu(input: TensorLike, inplace: bool = False) -> Tensor:
     """Return `input * sigmoid(input)`, also called swish."""
-    return _activate(lambda x: mul(x, ew.sigmoid(x)), input, inplace=inplace)
+    return _activate(fn.silu, input, inplace=inplace)
 
 
 def mish(input: TensorLike, inplace: bool = False) -> Tensor:

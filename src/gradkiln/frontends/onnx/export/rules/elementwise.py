@@ -22,6 +22,7 @@ from gradkiln.ops.constants import Constant, Fill, Iota, SizeValue, filled_with
 from gradkiln.ops.random import Uniform
 from gradkiln.ops.remainder import ExactRemainder
 from gradkiln.ops.scan import IsRunning
+from gradkiln.ops.transcendental import GELU_CUBIC, GELU_LINEAR
 
 _ALGEBRAIC = ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "pow", "floor", "round", "less", "equal")
 _TRIGONOMETRIC = ("sin", "cos", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
@@ -65,6 +66,21 @@ def _clip(x: OnnxValue, low: OnnxValue, high: OnnxValue) -> OnnxValue:
     return emit("Min", emit("Max", x, low), high)
 
 
+def _gelu_slope(x: OnnxValue) -> OnnxValue:
+    below = _with("Mul", _with("Add", emit("Erf", _with("Div", x, math.sqrt(2))), 1), 0.5)
+    density = _with("Div", emit("Exp", _with("Mul", emit("Mul", x, x), -0.5)), math.sqrt(2 * math.pi))
+    return emit("Add", below, emit("Mul", x, density))
+
+
+def _gelu_by_tanh(x: OnnxValue) -> OnnxValue:
+    gate_input = emit("Mul", x, _with("Add", _with("Mul", emit("Mul", x, x), GELU_CUBIC), GELU_LINEAR))
+    return emit("Mul", x, emit("Sigmoid", gate_input))
+
+
+def _gated_slope(u: OnnxValue, v: OnnxValue) -> OnnxValue:
+    return emit("Mul", emit("Sigmoid", u), _with("Add", emit("Mul", v, emit("Sigmoid", emit("Neg", u))), 1))
+
+
 _COMPOSED: dict[str, Callable[..., OnnxValue]] = {
     "relu": lambda x: emit("Relu", x) if x.dtype.kind == "f" else _with("Max", x, 0),
     "hardtanh": _clip,
@@ -74,6 +90,10 @@ _COMPOSED: dict[str, Callable[..., OnnxValue]] = {
     "log1p": _log1p,
     # Runtimes fuse this pattern. The Gelu operator itself would need opset 20.
     "gelu": lambda x: _with("Mul", emit("Mul", x, _with("Add", emit("Erf", _with("Div", x, math.sqrt(2))), 1)), 0.5),
+    "gelu_slope": _gelu_slope,
+    "gelu_by_tanh": _gelu_by_tanh,
+    "gated_slope": _gated_slope,
+    "silu": lambda x: emit("Mul", x, emit("Sigmoid", x)),
 }
 
 
