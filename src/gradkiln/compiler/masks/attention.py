@@ -95,7 +95,7 @@ class SeenKeys:
     def __call__(self, attention: Node, queries: Mask) -> Mask:
         """Return the keys to which some of these queries give a weight."""
         sight, (batch, _, length, keys) = self._sight(attention), attention.inputs[3].shape
-        if sight is None or not all(any(2 in literal.axes for literal in term) for term in queries):
+        if sight is None or not selects_positions(queries):
             return algebra.along(queries, [0])
         shape = (batch, 1, length, 1)
         if same(length, keys):
@@ -139,6 +139,11 @@ class SeenKeys:
         literal = self._flags.literal((distinct, queries), make, literals)
         self._closures.append(_Closure(queries, distinct, shape, literal))
         return self._closures[-1]
+
+
+def selects_positions(queries: Mask) -> bool:
+    """Return whether a mask tells the positions of a sequence apart, and not only whole samples."""
+    return all(any(2 in literal.axes for literal in term) for term in queries)
 
 
 def is_visible(bias: Node) -> Node:

@@ -12,7 +12,7 @@ from functools import cache
 from gradkiln._dtypes import Shape
 from gradkiln.compiler.masks import algebra
 from gradkiln.compiler.masks.algebra import EVERYWHERE, Mask
-from gradkiln.compiler.masks.attention import SeenKeys
+from gradkiln.compiler.masks.attention import SeenKeys, selects_positions, unexpanded
 from gradkiln.compiler.masks.demand import Demands
 from gradkiln.compiler.masks.flags import Flags
 from gradkiln.compiler.masks.support import Supports, computes_its_zeros
@@ -20,6 +20,7 @@ from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node, Origin, attributed_to, substitute
 from gradkiln.graph.recurrence import Scopes
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.attention import AttentionPass
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ragged import PackedRows
 from gradkiln.ops.reduction import Reduce
@@ -64,7 +65,7 @@ class _Rewriter:
         self._undefined: set[Node] = set()  # the nodes that may be undefined at some positions
         self._stored, self._packed = cache(_stored), cache(_packed)
         # Attention's two gradient passes can be merged only if they keep the same operands.
-        self._masked = cache(self._selected)
+        self._masked, self._hiding_queries = cache(self._selected), cache(self._bias_of_queries)
 
     def rewritten(self, node: Node, original: Node) -> Node:
         demands, reads_undefined = self._demands, not self._undefined.isdisjoint(original.inputs)
@@ -81,15 +82,21 @@ class _Rewriter:
         if masks := demands.operand_masks.get(original):
             neutral = node.op.identity(node.dtype) if isinstance(node.op, Reduce) else 0
             operands = zip(node.inputs, original.inputs, masks, strict=True)
-            return node.with_inputs(
-                [self._masked(x, mask, neutral) if old in self._undefined else x for x, old, mask in operands]
-            )
+            inputs = [self._masked(x, mask, neutral) if old in self._undefined else x for x, old, mask in operands]
+            if _can_hide_queries(node, masks[0]):
+                inputs[3] = self._hiding_queries(inputs[3], masks[0])
+            return node.with_inputs(inputs)
         if computes_its_zeros(original):
             # Flags that no product uses leave nothing undefined.
             support = algebra.mapped(self._supports.of(original), lambda x: x if x.flags in self._used_flags else None)
             if not algebra.is_within(demands.of(original), support):
                 return self._masked(node, support, 0)
         return node
+
+    def _bias_of_queries(self, bias: Node, queries: Mask) -> Node:
+        """Hide all keys from the other queries, since attention's kernels skip what is hidden."""
+        flags = self._stored(queries, (bias.shape[0], 1, bias.shape[2], 1))
+        return expand(ew.where(flags, unexpanded(bias), -math.inf), bias.shape)
 
     def _selected(self, x: Node, mask: Mask, elsewhere: float) -> Node:
         if mask == EVERYWHERE:
@@ -98,6 +105,13 @@ class _Rewriter:
         return ew.where(
             self._stored(mask, tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))), x, elsewhere
         )
+
+
+def _can_hide_queries(node: Node, queries: Mask) -> bool:
+    if not isinstance(node.op, AttentionPass):
+        return False
+    settings = node.op.settings
+    return settings.zeroes_masked_rows and not (settings.replaces or settings.is_soft) and selects_positions(queries)
 
 
 def _stored(mask: Mask, shape: Shape) -> Node:
