@@ -15,7 +15,7 @@ from gradkiln.ops.concatenation import Concatenate
 from gradkiln.ops.indexing import Gather
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.reduction import Reduce
-from gradkiln.ops.views import Embed, Reshape, Slice
+from gradkiln.ops.views import Embed, Permute, Reshape, Slice
 
 # The operands of attention that have a row for each query (q, dy and its statistics), and for each key.
 _BY_QUERY, _BY_KEY = (0, 6, 7, 8), (1, 2)
@@ -97,6 +97,8 @@ class Demands:
         terms = intersection(algebra.moved(a, {1: 0}), algebra.along(b, [0]))
         if len(rows) == 1 and terms != EVERYWHERE:
             return Skip("terms", terms)
+        if len(rows) == 1 and node.origin.backward and isinstance(node.inputs[0].op, Permute):
+            return None  # The rows of a weight's gradient are features, and it must take the weight's layout.
         in_use = intersection(algebra.along(demand, rows), algebra.along(a, rows))
         return Skip("rows", in_use) if in_use != EVERYWHERE else None
 
