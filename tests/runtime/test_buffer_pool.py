@@ -36,6 +36,14 @@ def test_steps_that_take_turns_allocate_only_once():
     assert borrower.made == 103
 
 
+def test_only_spare_blocks_are_freed_on_request():
+    borrower, holder = Borrower(), Thing()
+    borrower.pool.lend(borrower.pool.take(7, borrower.new_block), 7, holder)
+    borrower.step([100, 200])
+    borrower.pool.free_spares()
+    assert list(borrower.sizes.values()) == [7]
+
+
 def test_sizes_that_never_repeat_do_not_pile_up():
     borrower = Borrower()
     for size in range(1000, 1100):

@@ -86,6 +86,11 @@ class Arena:
         self._gpu_pools[gpu].lend(block, nbytes, holder)
         return block
 
+    def free_spares(self) -> None:
+        """Free the host memory that `lend` has got back, after a run whose needs will not recur."""
+        with self.lock:
+            self._host_pool.free_spares()
+
     def _release(self) -> None:
         for client in self._clients:
             client.release_arenas()

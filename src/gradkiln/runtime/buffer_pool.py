@@ -85,10 +85,7 @@ class StepPool(Generic[BlockT]):
 
     def _record_request(self, nbytes: int) -> None:
         self._requests += 1
-        while self._returned:
-            size, block = self._returned.popleft()
-            self._spares.append(_Spare(block, size, self._requests))
-            self._lent_blocks, self._lent_bytes = self._lent_blocks - 1, self._lent_bytes - size
+        self._collect_returned()
         # A step takes each block about once, so this many requests span more than one step.
         recent = _MIN_HISTORY + 2 * (self._lent_blocks + len(self._spares))
         self._history.append(self._lent_bytes + nbytes)
@@ -96,6 +93,16 @@ class StepPool(Generic[BlockT]):
             self._history.popleft()
         while self._spares and self._spares[0].since < self._requests - recent:
             self._spares.popleft()
+
+    def _collect_returned(self) -> None:
+        while self._returned:
+            size, block = self._returned.popleft()
+            self._spares.append(_Spare(block, size, self._requests))
+            self._lent_blocks, self._lent_bytes = self._lent_blocks - 1, self._lent_bytes - size
+
+    def free_spares(self) -> None:
+        self._collect_returned()
+        self._spares.clear()
 
     def lend(self, block: BlockT, nbytes: int, holder: object) -> None:
         """Count the block as in use until `holder` is dropped."""

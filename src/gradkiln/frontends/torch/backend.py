@@ -213,4 +213,7 @@ class _Step(torch.autograd.Function):
                 program, symbols = call.cache.program_for(call.request, args)
             saved = program.forward(conforming(), ctx.feeds, symbols)[1]
         found = program.backward(conforming(), upstreams, saved, symbols)
+        if program is not call.program:  # Later steps run this program alone, and need no blocks for a second pass.
+            del saved
+            program.arena.free_spares()
         return None, *map(found.get, range(len(args)))

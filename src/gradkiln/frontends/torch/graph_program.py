@@ -146,7 +146,7 @@ class GraphProgram:
         arena: Arena,
         reported: set[str],
     ) -> None:
-        self.shapes, self._arena, scope = shapes, arena, shapes.scope if shapes.scope.symbols else None
+        self.shapes, self.arena, scope = shapes, arena, shapes.scope if shapes.scope.symbols else None
         # A result is an `AliasedResult`, or a number. `mutated` maps the position of an input to the number of an
         # output.
         self._results: list[Any] = []
@@ -303,7 +303,7 @@ class GraphProgram:
         args, sizes = list(args), self._program.sizes(symbols)
         for number in self._dynamic_inputs:  # Where a size is 1, an input with a gap may be dense in another order.
             args[number] = self._slots[number].conforming(args[number], sizes)
-        with self._arena.call_lock, self._bound(sizes, (self._slots, args)):
+        with self.arena.call_lock, self._bound(sizes, (self._slots, args)):
             saved = self._program.new_saved() if self._gradients else None
             outputs = self._program.run(feeds, _FORWARD, saved=saved, symbols=symbols)
         for tensor in self._state.tensors():
@@ -320,7 +320,7 @@ class GraphProgram:
         read = {n: self._slots[n] for n in self.read_by_backward}
         if found:
             bound = self._bound(sizes, (read, args), (self._upstreams, given), (self._gradients, found))
-            with self._arena.call_lock, bound:
+            with self.arena.call_lock, bound:
                 self._program.run((), _BACKWARD, saved=saved)
         return found
 
