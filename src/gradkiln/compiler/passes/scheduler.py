@@ -138,7 +138,9 @@ def _list_schedule(topological: list[Fusion], before: _Predecessors, overwrites:
         if not unmet[fusion]:
             freed = sum(leaf.typical_nbytes for leaf in fusion.reads if uses[leaf] == 1 and not is_state(leaf))
             taken = sum(output.typical_nbytes for output in fusion.outputs.values() if output not in overwrites)
-            heapq.heappush(ready, (-1 if freed > taken else priority[fusion], numbers[fusion]))
+            # An update can free its gradient only once the optimizer's scalars are there, and those take no room.
+            is_scalar = fusion.anchor is None and all(node.size == 1 for node in (*fusion.reads, *fusion.members))
+            heapq.heappush(ready, (-1 if freed > taken or is_scalar else priority[fusion], numbers[fusion]))
 
     for fusion in topological:
         offer(fusion)
