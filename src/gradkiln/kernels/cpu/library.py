@@ -7,6 +7,7 @@ from typing import Any
 from gradkiln._dtypes import float32
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import Attribute, KernelAlgorithm, KernelOp
+from gradkiln.kernels.compact_scatter import compact_scatter, suits_compact_scatter
 from gradkiln.kernels.composed import DEFORMABLE_MATMUL, IM2COL, NAIVE_CONVOLUTION, NAIVE_MATMUL
 from gradkiln.kernels.cpu import convolution_lowering as conv, deformable_lowering, loop_nest, matmul_lowering
 from gradkiln.kernels.cpu.attention import lower_attention
@@ -55,6 +56,7 @@ class CpuKernelLibrary:
             for s in SCHEMES
         }
         self._by_size = algorithm("direct or winograd", conv.direct_or_winograd)
+        ordered = algorithm("ordered", _along_axis)
         self._fixed_sets: dict[Any, list[KernelAlgorithm]] = {
             Gates: [algorithm("tiled", matmul_lowering.tiled_gates)],
             DeformableDataGradient: [
@@ -63,7 +65,8 @@ class CpuKernelLibrary:
                 DEFORMABLE_MATMUL,
             ],
             DeformablePass: [KernelAlgorithm("tiled", partial(sampled_gemm, lowerings)), DEFORMABLE_MATMUL],
-            Scatter | Cumsum | Argsort: [algorithm("ordered", _along_axis)],
+            Scatter: [KernelAlgorithm("compact", compact_scatter, suits_compact_scatter), ordered],
+            Cumsum | Argsort: [ordered],
             AttentionPass: [algorithm("streamed", lower_attention)],
         }
 
