@@ -46,6 +46,8 @@ class Compilation:
         self.graph = graph
         kinds = {type(node.op) for node in graph.nodes()}
         self.has_loops, self.has_host_calls = End in kinds, HostCall in kinds
+        # The backward pass's clones of forward values, which must not be fused back into the forward pass.
+        self.recomputed: set[Node] = set()
         # The `fuse` pass lists each kernel with its stage (see passes/stages.py), and the `schedule` pass orders them.
         self.kernels: list[tuple[Fusion | LoopBoundary, int]] = []
         # Maps each value that is written in place to the node that owns the memory.

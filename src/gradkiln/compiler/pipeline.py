@@ -16,6 +16,7 @@ from gradkiln.compiler.passes.decompose import decompose
 from gradkiln.compiler.passes.fold_batch_norm import fold_batch_norm
 from gradkiln.compiler.passes.hoist import hoist
 from gradkiln.compiler.passes.loop_matmuls import merge_gates, rotate_loop, split_gates, split_operands
+from gradkiln.compiler.passes.recompute import recompute
 from gradkiln.compiler.passes.select_algorithms import select_algorithms
 from gradkiln.compiler.passes.simplify import contract_fma, simplify
 from gradkiln.compiler.passes.skip_rows import skip_rows
@@ -67,6 +68,7 @@ PASSES = [
     CompilerPass("assign_layouts", _on_graph(assign_layouts)),
     CompilerPass("copy_host_operands", _on_graph(copy_host_operands), attrgetter("has_host_calls")),
     CompilerPass("copy_results", _on_graph(copy_results)),
+    CompilerPass("recompute", recompute, lambda c: _is_fused(c) and not _has_loops(c)),
     CompilerPass("fuse", fuse.fuse),
     CompilerPass("schedule", scheduler.schedule),
     CompilerPass("plan_memory", plan_memory.plan_memory),

@@ -78,11 +78,12 @@ def _shared_run(node: Node, other: Node) -> int:
 
 
 def fuse(c: Compilation) -> None:
-    c.kernels = list(_Fuser(c.graph, c.backend.library).run().items())
+    c.kernels = list(_Fuser(c.graph, c.backend.library, c.recomputed).run().items())
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, library: KernelLibrary) -> None:
+    def __init__(self, graph: Graph, library: KernelLibrary, recomputed: set[Node]) -> None:
+        self._recomputed = recomputed
         self._graph, self._stages, self._library = graph, assign_stages(graph), library
         self._fusions: dict[Fusion, int] = {}
         self._producers: dict[Node, Fusion] = {}
@@ -255,6 +256,8 @@ class _Fuser:
     def _fits(self, fusion: Fusion, node: Node, axes: AxisMap, access: _Access) -> bool:
         kernel_op = fusion.anchor.op if fusion.anchor else None
         if self._fusions[fusion] != self._stages[node] or len(fusion.members) >= _MAX_MEMBERS:
+            return False
+        if node in self._recomputed and not next(iter(fusion.members)).origin.backward:
             return False
         arrays = len(fusion.members) + len(fusion.reads.keys() | access.reads.keys())
         if arrays >= self._library.max_arguments and not isinstance(node.op, Gate):
