@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 
 from compare import Contender, markdown_table, megabytes
+from sides import resident_bytes
 
 # "compile" is Inductor, and "backend" is `torch.compile` with gradkiln as its backend.
 OURS, THEIRS = ("trainer", "backend"), ("eager", "nhwc", "compile")
@@ -29,12 +30,15 @@ def contender(name: str, mode: str, threads: int, folder: str) -> tuple[Callable
     if mode in ("nhwc", "compile") and "x" in batch:
         model.to(memory_format=torch.channels_last)
         batch["x"] = batch["x"].contiguous(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
+    # No contender can go below the libraries, the weights and the two averages that AdamW is yet to make.
+    facts = {"floor": resident_bytes("VmRSS") + 2 * sum(p.nbytes for p in trained)}
     if mode == "trainer":
         import gradkiln as gk
 
         trainer = gk.Trainer(model, lambda model, **batch: model(**batch), optimizer)
-        return lambda: trainer.step(**batch).item(), lambda: {"flops": trainer.plan(**batch).flops}
+        return lambda: trainer.step(**batch).item(), lambda: facts | {"flops": trainer.plan(**batch).flops}
     if mode in ("compile", "backend"):
         model = torch.compile(model, backend="gradkiln" if mode == "backend" else "inductor")
 
@@ -45,7 +49,7 @@ def contender(name: str, mode: str, threads: int, folder: str) -> tuple[Callable
         optimizer.step()
         return loss.item()
 
-    return step, dict
+    return step, lambda: facts
 
 
 def measure(name: str, modes: list[str], options: argparse.Namespace) -> dict[str, str]:
@@ -56,6 +60,7 @@ def measure(name: str, modes: list[str], options: argparse.Namespace) -> dict[st
                 side.take_turn(0)
         facts = {mode: side.finish() for mode, side in sides.items()}
     best = min((mode for mode in modes if mode in THEIRS), key=lambda mode: sides[mode].median)
+    floor, peak = min(facts[mode]["floor"] for mode in modes), facts[best]["peak"]
 
     def cells(cell: Callable[[str], str], *among: str) -> str:
         return " / ".join(cell(mode) if mode in sides else "-" for mode in among)
@@ -76,6 +81,12 @@ def measure(name: str, modes: list[str], options: argparse.Namespace) -> dict[st
             lambda x: f"{sides[x].first_step:.0f}", *OURS, "compile"
         ),
         "Peak memory: trainer / backend / PyTorch, MB": cells(lambda x: megabytes(facts[x]["peak"]), *OURS, best),
+        "Floor of libraries, weights and optimizer state, MB": megabytes(floor),
+        "Share of PyTorch's peak: floor / trainer / backend": f"{floor / peak:.0%} / "
+        + cells(lambda x: f"{facts[x]['peak'] / peak:.0%}", *OURS),
+        "The same above the floor: trainer / backend": cells(
+            lambda x: f"{(facts[x]['peak'] - floor) / (peak - floor):.0%}", *OURS
+        ),
     }
 
 
