@@ -19,7 +19,7 @@ from gradkiln.kernels.window_axes import Axes, Axis
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.ragged import RaggedMatmul
-from gradkiln.ops.views import embed, expand, reshape, swap_axes, take_range
+from gradkiln.ops.views import Permute, Reshape, embed, expand, reshape, swap_axes, take_range
 from gradkiln.sizes.dims import is_one, typical, varies_widely
 
 # Split-K is preferred if K is at least this long, and this many times both M and N. C then has few blocks to give to
@@ -68,7 +68,7 @@ def _in_strips(
     (K, N), groups, rows = weights.shape[-2:], source.shape[:group_rank], source.shape[group_rank:-1]
     problem = CpuGemmProblem(math.prod(groups), (Axis.plain(math.prod(rows)),), K, N, node.dtype, processor)
     counts, count = node.op.counts if isinstance(node.op, RaggedMatmul) else None, ragged_count(node)
-    column_major = counts != "rows" and source.innermost in range(group_rank, len(source.shape) - 1)
+    column_major = counts != "rows" and _laid_out(source).innermost in range(group_rank, len(source.shape) - 1)
 
     def build(blocking: Blocking, is_used: int) -> Node:
         b = weights
@@ -88,7 +88,15 @@ def _suits_strips(source: Node, axes: Axes) -> bool:
     row_axes = range(len(source.shape) - 1)[-len(axes) :]
     has_one_long_axis = sum(not is_one(axis.size) for axis in axes) <= 1
     is_plain = all(axis == Axis.plain(axis.size) for axis in axes)
-    return is_plain and (has_one_long_axis or source.innermost not in row_axes)
+    return is_plain and (has_one_long_axis or _laid_out(source).innermost not in row_axes)
+
+
+def _laid_out(x: Node) -> Node:
+    """Return a view with the layout that it will be assigned. The views that a lowering has just made have none yet."""
+    if not isinstance(x.op, Permute | Reshape):
+        return x
+    view = x.with_inputs([_laid_out(x.inputs[0])])
+    return Node(x.op, view.inputs, x.shape, x.dtype, x.op.order(view))
 
 
 def weight_gradient(
