@@ -68,7 +68,7 @@ PASSES = [
     CompilerPass("assign_layouts", _on_graph(assign_layouts)),
     CompilerPass("copy_host_operands", _on_graph(copy_host_operands), attrgetter("has_host_calls")),
     CompilerPass("copy_results", _on_graph(copy_results)),
-    CompilerPass("recompute", recompute, lambda c: _is_fused(c) and not _has_loops(c)),
+    CompilerPass("recompute", recompute, _is_fused),
     CompilerPass("fuse", fuse.fuse),
     CompilerPass("schedule", scheduler.schedule),
     CompilerPass("plan_memory", plan_memory.plan_memory),

@@ -31,7 +31,7 @@ class _Recipe(NamedTuple):
 
 def recompute(c: Compilation) -> Graph | None:
     nodes = c.graph.nodes()
-    if not any(node.origin.backward and node.typical_nbytes >= _MIN_BYTES for node in nodes):
+    if c.has_loops or not any(node.origin.backward and node.typical_nbytes >= _MIN_BYTES for node in nodes):
         return None
     stored = choose_materialized(nodes, Scopes(), c.backend.library.max_arguments)
     dropped, leaves = _choose_dropped(c.graph, nodes, stored)
