@@ -1,6 +1,6 @@
 """The nodes that one kernel computes, and the code for their values at one position."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -85,6 +85,8 @@ class FusedBody:
         self.buffers: dict[Node, Buffer] = {}
         # Readers of the members that the loop nest computes itself: the anchor, and finished reductions.
         self.given: dict[Node, Reader] = {}
+        # The members that `store_members` writes past the caches.
+        self.uncached: Container[Node] = ()
         self._overwrites, self._ops = overwrites, ops
 
     def buffer(self, node: Node) -> Buffer:
@@ -93,6 +95,9 @@ class FusedBody:
         if owner not in self.buffers:
             self.buffers[owner] = self.k.argument(node.dtype)
         return self.buffers[owner]
+
+    def is_written_in_place(self, node: Node) -> bool:
+        return node in self._overwrites
 
     def readers(self, node: Node) -> list[Reader]:
         return [partial(self.value, operand) for operand in node.inputs]
@@ -153,7 +158,9 @@ class FusedBody:
     def store_members(self, values: Mapping[Node, Value], at: Position) -> None:
         """Store the outputs among `values`. They are all computed first, since one may overwrite another's input."""
         for member, value in values.items():
-            if member in self.fusion.outputs:
+            if member in self.uncached:
+                self.k.store_past_caches(self.buffer(member), self._offset(member, self.position(member, at)), value)
+            elif member in self.fusion.outputs:
                 self.store(member, self.position(member, at), value)
 
     def store_partial(self, reduction: Node, slot: Index, at: Position, value: Value) -> None:

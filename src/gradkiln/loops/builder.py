@@ -84,6 +84,17 @@ class Builder:
             mask = self._mask if offset.lanes > 1 else None
             self._block.append(ir.Store(splat(value, offset.lanes), buffer, offset, mask))
 
+    def store_past_caches(self, buffer: Buffer, offset: Index, value: Value) -> None:
+        """Store into a buffer that starts on a cache line. Whole lines go straight to memory, and need no prefetch."""
+        if self._on_access:
+            return
+        line, strided = CACHE_LINE // buffer.dtype.itemsize, offset.strided()
+        is_aligned = strided is not None and strided[1] == 1 and strided[0] % line == ZERO
+        if is_aligned and offset.lanes % line == 0 and self._mask is None:
+            self._block.append(ir.Store(splat(value, offset.lanes), buffer, offset, non_temporal=True))
+        else:
+            self.store(buffer, offset, value)
+
     @contextmanager
     def dry_run(self, on_access: Callable[[Buffer, Index], None]) -> Iterator[None]:
         """Skip the vector loads and all stores inside this block. `on_access` is told where contiguous ones start."""

@@ -45,6 +45,8 @@ class Store:
     buffer: Buffer
     offset: Index
     mask: Value | None = None
+    # Whether the store fills whole, aligned cache lines, and should write them to memory without fetching them first.
+    non_temporal: bool = False
 
 
 @dataclass

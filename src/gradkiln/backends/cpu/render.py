@@ -15,6 +15,7 @@ from gradkiln._dtypes import DType, boolean, float32, int16, int32, int64, is_ha
 from gradkiln.backends.backend import in_memory
 from gradkiln.backends.cpu.placement import FunctionBody
 from gradkiln.loops import kernel as ir
+from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.loops.index import Atom, Index
 from gradkiln.loops.values import Value
 from gradkiln.sizes.dims import is_dynamic, known_divisor, upper_bound
@@ -422,6 +423,10 @@ class _LlvmRenderer:
                 wide = self._shuffle(dtype, lanes, value, "poison", [min(lane, lanes) for lane in range(width)])
                 arguments = [(_type(dtype, width), wide), ("ptr", address), (_type(boolean, width), mask)]
                 self._body.lines.append(_call("void", f"masked.store.{_suffix(dtype, width)}.p0", arguments))
+            elif store.non_temporal:
+                # The locked instruction with which a thread reports its tasks makes these stores visible to others.
+                hint = f"align {CACHE_LINE}, !nontemporal !{{i32 1}}"
+                self._body.lines.append(f"store {kind} {value}, ptr {address}, {hint}")
             else:
                 self._body.lines.append(f"store {kind} {value}, ptr {address}, {align}")
             return

@@ -13,6 +13,7 @@ from gradkiln.kernels.cpu import convolution_lowering as conv, deformable_loweri
 from gradkiln.kernels.cpu.attention import lower_attention
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.sort_scan_scatter import CpuPrefixSum, MergeSort, OrderedScatter
+from gradkiln.kernels.cpu.streams import uncached_outputs
 from gradkiln.kernels.cpu.transpose import emit_transpose
 from gradkiln.kernels.cpu.winograd_transforms import SCHEMES
 from gradkiln.kernels.deformable_sampling import sampled_gemm
@@ -94,7 +95,7 @@ class CpuKernelLibrary:
         return loop_nest.CpuLoopNest.plan(fusion, self._processor.lanes(float32)).partial_count
 
     def emit(self, k: Builder, body: FusedBody) -> None:
-        anchor = body.fusion.anchor
+        anchor, body.uncached = body.fusion.anchor, uncached_outputs(body, self._processor)
         if body.fusion.transposed_from is not None:
             emit_transpose(k, body, self._processor)
         elif anchor is None:

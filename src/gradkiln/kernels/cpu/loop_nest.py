@@ -13,6 +13,7 @@ from gradkiln.kernels.domain import constant_reader, identity_of, merged_axes, o
 from gradkiln.kernels.fusion import FusedBody, Fusion
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, lane
+from gradkiln.loops.kernel import Buffer, Register
 from gradkiln.loops.values import Value, fold_lanes, index_value, literal, pad_lanes, splat
 from gradkiln.ops.reduction import Reduce
 from gradkiln.sizes.dims import is_dynamic, larger, smaller, typical, upper_bound
@@ -124,23 +125,45 @@ class Region:
 def sweep_columns(k: Builder, body: FusedBody, region: Region, lanes: int, slot: Index) -> None:
     """Compute every member over a region. Reductions run down its columns, and are stored as partial result `slot`."""
     reductions, members = body.fusion.reductions, [x for x in body.fusion.members if x is not body.fusion.companion]
-    # Totals are loaded and stored as whole vectors, since a partial store would stall the load that follows it.
-    whole = ceil_div(as_index(region.width).high, lanes) * lanes
-    totals = {reduction: k.scratch(reduction.dtype, whole) for reduction in reductions}
-    for reduction, total in totals.items():
-        for column in k.vectors(whole, lanes):
-            k.store(total, column, literal(identity_of(reduction), reduction.dtype))
+    totals = {reduction: _ColumnTotals(k, reduction, region.width, lanes) for reduction in reductions}
     for row in region.rows():
         for column in k.vectors(region.width, lanes):
-            at, place = region.at(row, column), column.first_lane + lane(lanes)
+            at = region.at(row, column)
             values = {member: body.member(member, at) for member in members if member not in totals}
             for reduction, total in totals.items():
-                term = pad_lanes(splat(body.term(reduction, at), column.lanes), lanes, identity_of(reduction))
-                k.store(total, place, operator_of(reduction).combine(k.load(total, place), term))
+                total.add(column, body.term(reduction, at))
             body.store_members(values, at)
     for reduction, total in totals.items():
         for column in k.vectors(region.width, lanes):
-            body.store_partial(reduction, slot, region.at(region.any_row, column), k.load(total, column))
+            body.store_partial(reduction, slot, region.at(region.any_row, column), total.at(column))
+
+
+class _ColumnTotals:
+    """A reduction's running total for each column: in a register if one vector holds them all, or else in scratch."""
+
+    def __init__(self, k: Builder, reduction: Node, width: IndexLike, lanes: int) -> None:
+        self._k, self._combine, self._identity = k, operator_of(reduction).combine, identity_of(reduction)
+        self._lanes, width = lanes, as_index(width)
+        self._totals: Register | Buffer
+        if not (width.terms or is_dynamic(width.constant)) and width.constant <= lanes:
+            self._totals = k.register(literal(self._identity, reduction.dtype, width.constant))
+            return
+        # Totals are loaded and stored as whole vectors, since a partial store would stall the load that follows it.
+        whole = ceil_div(width.high, lanes) * lanes
+        self._totals = k.scratch(reduction.dtype, whole)
+        for column in k.vectors(whole, lanes):
+            k.store(self._totals, column, literal(self._identity, reduction.dtype))
+
+    def add(self, column: Index, term: Value) -> None:
+        if isinstance(self._totals, Register):
+            self._k.assign(self._totals, self._combine(self.at(column), term))
+            return
+        place = column.first_lane + lane(self._lanes)
+        term = pad_lanes(splat(term, column.lanes), self._lanes, self._identity)
+        self._k.store(self._totals, place, self._combine(self.at(place), term))
+
+    def at(self, column: Index) -> Value:
+        return self._k.read(self._totals) if isinstance(self._totals, Register) else self._k.load(self._totals, column)
 
 
 def sweep_rows(k: Builder, body: FusedBody, region: Region, lanes: int, slot: Index) -> None:

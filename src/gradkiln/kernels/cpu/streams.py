@@ -1,12 +1,34 @@
-"""Finds the large arrays that a kernel streams through, so that it can prefetch them."""
+"""Finds the large arrays that a kernel streams through, to prefetch them or to write them past the caches."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gradkiln._dtypes import float32
 from gradkiln.graph.node import Node, ancestors
+from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.fusion import FusedBody
+from gradkiln.loops.builder import CACHE_LINE
 from gradkiln.loops.index import Index
 from gradkiln.ops.tapes import Slot
+from gradkiln.ops.views import Copy
+from gradkiln.sizes.dims import known_divisor
+
+# Beside the kernel's inputs, a result of this size outgrows a usual last-level cache before anything reads it.
+_MIN_UNCACHED_BYTES = 12 << 20
+
+
+def uncached_outputs(body: FusedBody, processor: Processor) -> set[Node]:
+    """Return the results that are best written straight to memory, which saves reading their old contents."""
+
+    def suits(node: Node) -> bool:
+        # A copy may be the caller's array, which need not be aligned. Memory that is reused in place is in cache.
+        if isinstance(node.op, Copy | Slot) or body.is_written_in_place(node) or node.innermost is None:
+            return False
+        row_bytes = known_divisor(node.shape[node.innermost]) * node.dtype.itemsize
+        fills_lines = row_bytes % CACHE_LINE == 0 and processor.lanes(float32) * node.dtype.itemsize >= CACHE_LINE
+        return fills_lines and processor.vector_bytes == CACHE_LINE and node.typical_nbytes >= _MIN_UNCACHED_BYTES
+
+    return {member for member, output in body.fusion.outputs.items() if output is member and suits(member)}
 
 
 @dataclass
@@ -28,7 +50,8 @@ class Streams:
         assert fusion.anchor is not None
         operands = [x for member in fusion.epilogue for x in member.inputs]
         operands += fusion.companion.inputs[1:] if fusion.companion else []
-        return Streams(body, _like(fusion.anchor, [*_leaves(body, operands), *fusion.outputs.values()]))
+        outputs = (x for x in fusion.outputs.values() if x not in body.uncached)
+        return Streams(body, _like(fusion.anchor, [*_leaves(body, operands), *outputs]))
 
     def prefetch(self, offset: Index) -> None:
         for buffer in dict.fromkeys(map(self.body.buffer, self.arrays)):
