@@ -24,15 +24,15 @@ from gradkiln.kernels.cpu.attention_tiles import AttentionTiles, Matrix, TileHoo
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.kernels.implicit_gemm import label_and_flops
-from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, ceil_div, ravel, unravel
+from gradkiln.loops.builder import CACHE_LINE, Builder
+from gradkiln.loops.index import ZERO, Index, ceil_div, lane, ravel, unravel
 from gradkiln.loops.libm import exp
 from gradkiln.loops.values import Value, index_value, literal, maximum, minimum, multiply_add, select, within
 from gradkiln.ops.attention import AttentionForward, AttentionKeyValueGradient, AttentionPass
 from gradkiln.ops.concatenation import concatenate
 from gradkiln.ops.random import draw_is_at_least
 from gradkiln.ops.views import reshape, take_range
-from gradkiln.sizes.dims import is_dynamic, smaller, typical
+from gradkiln.sizes.dims import is_always_at_most, is_dynamic, smaller, typical
 from gradkiln.sizes.ranges import counted
 
 _Q, _K, _V, _DY = 0, 1, 2, 6  # These are the operands' numbers.
@@ -127,7 +127,9 @@ class _Task:
         self.head = Head(body, tiles, self.settings, node, ranges, batch, head)
         self.block = op.block if is_dynamic(self.keys) else min(op.block, round_up(self.keys, tiles.unit))
         self.chunk = min(self.block, _CHUNK)
-        self.packed = [self.features(self.block, features) for features in (self.depth, self.width)]
+        # With a cache line between rows, a strip of the block spreads over all the sets of the L1 cache.
+        gap = CACHE_LINE // node.dtype.itemsize
+        self.packed = [tiles.matrix(self.block, tiles.padded(x) + gap) for x in (self.depth, self.width)]
         self.shapes = op.result_shapes(node.inputs)
         # Keys are packed only when a panel needs them. This counts those of the current block that are.
         self.packed_rows = k.register(index_value(ZERO))
@@ -223,13 +225,20 @@ class _Task:
             for row in k.serial(*(panel.first + count.as_index(0, tiles.panel) for count in ends)):
                 with k.prefetch_only():
                     for x in (inputs[number] for number in operands):
-                        for columns in k.vectors(x.shape[3], tiles.lanes):
+                        for columns in self._lines(x.shape[3]):
                             head.body.value(x, (*source, (row + ahead).at_most(x.shape[2] - 1), columns))
                     for part in parts:
-                        for columns in k.vectors(self.shapes[part][3], tiles.lanes):
+                        for columns in self._lines(self.shapes[part][3]):
                             self.store(part, row.at_most(self.shapes[part][2] - 1), columns, self.zero)
 
         return hook
+
+    def _lines(self, features: int) -> Iterator[Index]:
+        """Yield a vector in each cache line of a row, which need not begin on a line."""
+        if is_always_at_most(2, features):
+            step = CACHE_LINE // self.tiles.dtype.itemsize
+            for line in self.k.serial(0, ceil_div(features, step) + 1):
+                yield (line * step // 2).at_most(features // 2 - 1) * 2 + lane(2)
 
 
 class _ForwardTask(_Task):
