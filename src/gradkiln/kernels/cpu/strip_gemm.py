@@ -31,7 +31,7 @@ from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, unravel
 from gradkiln.loops.values import Value, index_value, literal, select
 from gradkiln.ops.views import Permute, Reshape
-from gradkiln.sizes.dims import known_divisor, typical
+from gradkiln.sizes.dims import is_one, known_divisor, typical
 
 _MIN_STRIP_CYCLES = 6000  # A strip takes more rows until it has this much work, which hides the cost of starting it.
 _MAX_STRIP_TILES = 8
@@ -202,7 +202,7 @@ class _StripTask:
                     with k.when(op.is_in_use(self._node, self._body, strip_top)):
                         with k.when(is_last):
                             self._queue_epilogue(strip_top, rows)
-                        self._queue_a(stage, following, band_top + op.band_rows, bottom_in_use, strip)
+                        self._queue_a(stage, following, band + 1, bottom_in_use, strip)
                         self._queue_b(following, (bottom_in_use - strip_top - 1).at_least(0) // op.strip_rows)
                         self._multiply(stage, number, strip_top, strip * op.strip_rows, rows, c_row)
                     with k.when(is_last):
@@ -215,9 +215,11 @@ class _StripTask:
         return select(self._op.is_in_use(self._node, self._body, place), sums, 0)
 
     def _a_at(self, block: _Block, place: Index, term: Index) -> Value:
-        # Clamping a vector of places would turn its load into a gather.
-        row = self.position(block, place) if place.lanes == 1 else (*block.group, *unravel(place, self._m_shape))
-        return self._body.value(self._a, (*row, term))
+        if not self._op.column_major:
+            return self._body.value(self._a, (*self.position(block, place), term))
+        # Clamping or dividing a vector of places would turn its load into a gather.
+        row = (ZERO if is_one(size) else place for size in self._m_shape)
+        return self._body.value(self._a, (*block.group, *row, term))
 
     def _in_packed_a(self, row: Index, step: Index) -> Index:
         return step * self._op.band_rows + row if self._op.column_major else row * self._plan.kc + step
@@ -286,14 +288,15 @@ class _StripTask:
 
         self._queue.add(run_epilogue, rows, width)
 
-    def _queue_a(self, stage: _Stage, following: _Stage, top: Index, bottom: Index, strip: Index) -> None:
-        """Queue a strip's share of the band at `top` or, if that is past `bottom`, of the following stage's first."""
-        op, stays = self._op, index_value(top) < index_value(bottom)
+    def _queue_a(self, stage: _Stage, following: _Stage, band: Index, bottom: Index, strip: Index) -> None:
+        """Queue a strip's share of a band of A or, if that is past `bottom`, of the following stage's first."""
+        op, kc = self._op, self._plan.kc
+        stays = index_value(band * op.band_rows) < index_value(bottom)
         pairs = zip(stage.block.group, following.block.group, self._groups, strict=True)
         block = stage.block._replace(group=tuple(_either(stays, *pair) for pair in pairs))
-        top = _either(stays, top, following.block.m * (op.block_bands * op.band_rows), self._M)
-        first = _either(stays, stage.first, following.first, self._K)
-        rows, steps = (self._M - top).at_most(op.band_rows), (self._K - first).at_most(self._plan.kc)
+        top = _either(stays, band, following.block.m * op.block_bands, ceil_div(self._M, op.band_rows)) * op.band_rows
+        first = _either(stays, stage.first // kc, following.first // kc, ceil_div(self._K, kc)) * kc
+        rows, steps = (self._M - top).at_most(op.band_rows), (self._K - first).at_most(kc)
         if op.column_major:
             start, count = _share(strip, op.band_rows // op.strip_rows, steps)
             self._queue.add(lambda step, row: self._a_at(block, top + row, first + start + step), count, rows)
