@@ -122,12 +122,15 @@ def _break_cycles(fusions: list[Fusion], needs: _Predecessors, waits: _Predecess
 def _list_schedule(topological: list[Fusion], before: _Predecessors, overwrites: Mapping[Node, Node]) -> list[Fusion]:
     """Keep the order of tracing, but run a kernel that frees more memory than it allocates as soon as it is ready."""
     successors = _successors(before)
-    # A kernel inherits the priority of its most urgent successor. So the optimizer's scalars, although traced last,
-    # are computed early enough for the first weight-gradient kernel that also applies the update.
+    # A kernel is due no earlier than the arrays that it reads. Otherwise the gradient of a tied weight, which is traced
+    # first and completed last, would pull the whole backward pass ahead of every other update.
     priority: dict[Fusion, int] = {}
+    for fusion in topological:
+        arrays = (x for x in before[fusion] if any(y.size != 1 and y in fusion.reads for y in x.outputs.values()))
+        priority[fusion] = max([next(iter(fusion.members)).serial, *(priority[x] for x in arrays)])
+    # Whatever else it waits for, such as a number that the optimizer traced last, inherits its priority.
     for fusion in reversed(topological):
-        own = next(iter(fusion.members)).serial
-        priority[fusion] = min([own, *(priority[successor] for successor in successors[fusion])])
+        priority[fusion] = min([priority[fusion], *(priority[successor] for successor in successors[fusion])])
 
     numbers = {fusion: number for number, fusion in enumerate(topological)}
     unmet = {fusion: len(before[fusion]) for fusion in topological}
