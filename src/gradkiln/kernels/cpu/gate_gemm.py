@@ -55,7 +55,8 @@ def block_gates(rows: int, gates: int, weights: Shape, dtype: DType, processor: 
     vectors = min(range(1, MAX_VECTORS + 1), key=cycles)
     tile, strip = tile_for(vectors), RegisterTile(1, vectors, lanes)
     # If all weights fit in half of L2, cores divide the rows, so state stays on its core. If not, they divide weights.
-    by_rows = gates * K * N * dtype.itemsize <= processor.cache_bytes // 2
+    # Then each core reads all of A from the others, so the limit is doubled if A is wider than C, as in a gradient.
+    by_rows = gates * K * N * dtype.itemsize <= processor.cache_bytes // (1 if gates * N < K else 2)
     limit = min(max(rows // 2, _MIN_ROWS), _MAX_ROWS) if by_rows else _MAX_ROW_TILES * tile.mr
     height = even_length(rows, limit, SHORT_TILE if by_rows else tile.mr)
     strips = even_length(ceil_div(N, strip.nr), ceil_div(_MIN_TASK, height * K * gates * vectors))
