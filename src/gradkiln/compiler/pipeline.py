@@ -13,6 +13,7 @@ from gradkiln.compiler.passes import codegen, fuse, plan_memory, scheduler
 from gradkiln.compiler.passes.assign_layouts import assign_layouts
 from gradkiln.compiler.passes.assign_tapes import assign_tapes
 from gradkiln.compiler.passes.decompose import decompose
+from gradkiln.compiler.passes.factor_lookups import factor_lookups
 from gradkiln.compiler.passes.fold_batch_norm import fold_batch_norm
 from gradkiln.compiler.passes.hoist import hoist
 from gradkiln.compiler.passes.loop_matmuls import merge_gates, rotate_loop, split_gates, split_operands
@@ -56,6 +57,7 @@ PASSES = [
     CompilerPass("simplify", _on_graph(simplify), _has_loops),
     CompilerPass("hoist", _on_each_loop(hoist), _has_loops),
     CompilerPass("simplify", _on_graph(simplify), _has_loops),
+    CompilerPass("factor_lookups", _on_graph(factor_lookups)),
     CompilerPass("rotate_loops", _on_each_loop(rotate_loop), _has_loops),
     CompilerPass("simplify", _on_graph(simplify), _has_loops),
     CompilerPass("merge_gates", _on_each_loop(merge_gates), lambda c: _has_loops(c) and _is_fused(c)),
