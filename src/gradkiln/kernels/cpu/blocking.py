@@ -27,7 +27,8 @@ PARTIAL_CYCLES = 16  # of a partial result, out to memory and in again
 _TASK_CYCLES = 1000  # Dispatching a task and warming its caches costs this much, which penalises tiny tasks.
 PACK_LAUNCH_CYCLES = 4000  # A separate packing kernel costs this much, since all threads must wait for its end.
 # Results must not depend on the thread count, so estimates average over core counts, weighting small ones most.
-_WEIGHT_BY_CORES = {cores: cores**-1.5 for cores in (2, 4, 8, 16, 32, 64)}
+# With flatter weights 64 cores would gain more, but the smaller blocks would cost two cores over 2%.
+_WEIGHT_BY_CORES = {cores: 1 / cores for cores in (2, 4, 8, 16, 32, 64)}
 _K_LANES_MARGIN = 1.2  # Vectorising along K pads and reshuffles the operands, so it must win by this factor.
 MAX_CHAIN = 320  # Rounding error grows with the length of a chain of additions. Shorter chains reload C more often.
 _MAX_SUMMED_POINTS = 256  # An M block of a weight gradient is one chain of additions too.
