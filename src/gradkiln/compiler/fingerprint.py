@@ -18,6 +18,7 @@ from gradkiln.sizes.symbolic import Symbolic, text_of
 # The source of these packages decides the generated code, so it is part of every hash.
 _PACKAGES = ("sizes", "loops", "graph", "ops", "kernels", "backends", "compiler")
 _PRIMITIVE_TYPES = (int, bool, float, str, type(None))
+_NUMPY_SCALARS = np.generic, np.dtype
 _dtype_name = cache(str)
 
 
@@ -30,19 +31,21 @@ def fingerprint(graph: Graph, numbers: Mapping[Node, int], context: str) -> str 
     if _compiler_digest() is None:
         return None
     lines: list[Any] = [_compiler_digest(), context, graph.fused, graph.saves, graph.scope and graph.scope.description]
-    ops: dict[int, str] = {}
+    # A model repeats few operators, arrays and origins, so each is spelled out once, and a node lists their numbers.
+    ops: dict[int, int] = {}
+    parts: dict[Any, int] = {}
     try:
         for node in numbers:
             if id(node.op) not in ops:
                 # If an operator compares by identity, only nodes that share it can merge, so each instance gets a tag.
                 tag = f"#{len(lines)}" if type(node.op).__eq__ is object.__eq__ else ""
-                ops[id(node.op)] = _serialized(node.op) + tag
-            origin, operands = node.origin, [numbers[x] for x in node.inputs]
-            array = node.shape, _dtype_name(node.dtype), node.order
-            lines.append((ops[id(node.op)], operands, array, origin.layer, origin.backward, origin.algorithm))
+                ops[id(node.op)] = parts.setdefault(_serialized(node.op) + tag, len(parts))
+            array = parts.setdefault((node.shape, _dtype_name(node.dtype), node.order), len(parts))
+            origin = parts.setdefault((node.origin.layer, node.origin.backward, node.origin.algorithm), len(parts))
+            lines.append((ops[id(node.op)], array, origin, *map(numbers.__getitem__, node.inputs)))
     except _Unserializable:
         return None
-    lines.append([numbers[x] for x in graph.check_roots])
+    lines += [list(parts), [numbers[x] for x in graph.check_roots]]
     lines.append([number for node, number in numbers.items() if node in graph.frozen])
     for phase in graph.phases:
         lines.append(([numbers[x] for x in phase.outputs], [(numbers[a], numbers[b]) for a, b in phase.writes.items()]))
@@ -62,7 +65,7 @@ def _compiler_digest() -> str | None:
 
 
 def _serialized(value: Any) -> str:
-    if type(value) in _PRIMITIVE_TYPES or isinstance(value, np.generic | np.dtype):
+    if type(value) in _PRIMITIVE_TYPES or isinstance(value, _NUMPY_SCALARS):
         return repr(value)
     if isinstance(value, Symbolic):
         return text_of(value)
@@ -72,8 +75,13 @@ def _serialized(value: Any) -> str:
         return value.label
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{value.shape}{hashlib.sha256(value.tobytes()).hexdigest()}"
+    return _serialized_fields(value)
+
+
+def _serialized_fields(value: Any) -> str:
     kind: Any = type(value)
-    return f"{kind.__module__}.{kind.__name__}{_serialized(tuple(getattr(value, name) for name in _fields_of(kind)))}"
+    fields = [_serialized(getattr(value, name)) for name in _fields_of(kind)]
+    return f"{kind.__module__}.{kind.__name__}({','.join(fields)})"
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Pauses garbage collection: the passes make many objects and few cycles, and each collection walks the whole graph."""
+"""Pauses garbage collection: tracing and the passes make many objects and few cycles, and a collection walks all."""
 
 import gc
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from gradkiln._system import at_fork
 
+_MANY_OBJECTS = 100_000
 _paused = False
 
 
@@ -20,6 +21,8 @@ def gc_paused() -> Iterator[None]:
         _paused = True
         gc.disable()
         yield
+        if gc.get_count()[0] > _MANY_OBJECTS:
+            gc.collect(1)  # The survivors go straight to the oldest generation, and so are walked once and not twice.
     finally:
         gc.enable()
         _paused = False

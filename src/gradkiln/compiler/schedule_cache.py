@@ -12,7 +12,9 @@ import json
 import math
 import zlib
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,7 @@ from gradkiln.sizes.evaluation import compiled, source_for
 # A smaller graph compiles too quickly to be worth caching, and larger constants would crowd the cache.
 _MIN_NODES = 100
 _MAX_CONSTANT_BYTES = 16 << 20
+_name_of = cache(attrgetter("name"))  # NumPy works out a type's name in Python, each time.
 
 
 @dataclass(eq=False)
@@ -58,7 +61,8 @@ class ScheduleCacheEntry:
         def encoded(x: Launch | Jump) -> dict[str, Any]:
             fields = vars(x) | {"arguments": numbered(x.arguments)}
             if isinstance(x, Launch):
-                fields["source"], fields["origin"] = sources.setdefault(x.source, len(sources)), astuple(x.origin)
+                fields["source"] = sources.setdefault(x.source, len(sources))
+                fields["origin"] = x.origin.layer, x.origin.backward, x.origin.algorithm
                 fields["shifts"] = numbered(x.shifts), list(x.shifts.values())
             return fields
 
@@ -82,7 +86,7 @@ class ScheduleCacheEntry:
             op = traced.get(id(node.op)) if isinstance(node.op, Constant) else display_name(node) or node.op.name
             if op is None and isinstance(node.op, Constant):
                 arrays.append(np.broadcast_to(node.op.array, node.shape).astype(node.dtype, copy=False))
-            return op, node.shape, node.dtype.name, node.order, (node.origin.layer, node.origin.backward)
+            return op, node.shape, _name_of(node.dtype), node.order, (node.origin.layer, node.origin.backward)
 
         record["nodes"] = list(map(described, list(numbers)[len(self._numbers) :]))
         if sum(array.nbytes for array in arrays) <= _MAX_CONSTANT_BYTES:

@@ -69,6 +69,8 @@ class Graph:
     saves: bool = False
     # The symbols of the graph's run-time sizes, if it has any.
     scope: SizeScope | None = None
+    # The latest result of `nodes`, and the roots that it is for. Most passes ask several times.
+    _listed: tuple[list[Node], list[Node]] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def check_roots(self) -> list[Node]:
@@ -79,7 +81,10 @@ class Graph:
         return self.check_roots + [node for phase in self.phases for node in phase.roots]
 
     def nodes(self) -> list[Node]:
-        return ancestors(self.roots)
+        roots = self.roots
+        if self._listed is None or self._listed[0] != roots:
+            self._listed = roots, ancestors(roots)
+        return self._listed[1].copy()
 
     def with_roots(self, new: Callable[[Node], Node]) -> Graph:
         """Return a graph with each root replaced by `new(root)`."""
@@ -92,8 +97,8 @@ class Graph:
 
     def rewrite(self, rule: Callable[[Node, Node], Node]) -> Graph:
         """Return a graph with each node replaced by `rule(copy, original)`. The copy reads the replaced inputs."""
-        computed = (node for node in self.nodes() if not isinstance(node.op, Input))
-        return self.with_roots(dict(zip(self.roots, substitute(self.roots, computed, rule), strict=True)).__getitem__)
+        roots, computed = self.roots, [node for node in self.nodes() if node.inputs or not isinstance(node.op, Input)]
+        return self.with_roots(dict(zip(roots, substitute(roots, computed, rule), strict=True)).__getitem__)
 
     def __str__(self) -> str:
         return self.listing({})

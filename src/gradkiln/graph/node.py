@@ -114,8 +114,10 @@ class Operator:
 
     def order(self, node: Node) -> Order | None:
         """Return the layout that suits the result, or None for no preference."""
-        same_rank = (x.order for x in node.inputs if len(x.shape) == len(node.shape))
-        return next(filter(None, same_rank), None) if self.inherits_layout else None
+        for x in node.inputs if self.inherits_layout else ():
+            if x.order and len(x.shape) == len(node.shape):
+                return x.order
+        return None
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,7 @@ class Node:
         """The axis that is contiguous in memory, or None for a single element."""
         return innermost_axis(self.shape, self.layout)
 
-    def with_inputs(self, inputs: Sequence[Node]) -> Node:
+    def with_inputs(self, inputs: Iterable[Node]) -> Node:
         copy: Any = object.__new__(Node)  # Every pass copies every node, and bypassing __init__ halves the time.
         copy.op, copy.inputs, copy.dtype, copy.serial = self.op, tuple(inputs), self.dtype, next(_serials)
         copy.shape, copy.size, copy.order, copy.origin = self.shape, self.size, self.order, self.origin
@@ -214,7 +216,10 @@ class Node:
 
 
 def innermost_axis(shape: Shape, layout: Order) -> int | None:
-    return next((axis for axis in reversed(layout) if not is_one(shape[axis])), None)
+    for axis in reversed(layout):
+        if not is_one(shape[axis]):
+            return axis
+    return None
 
 
 @contextmanager
@@ -247,12 +252,15 @@ def substitute(
     known: Mapping[Node, Node] | None = None,
 ) -> list[Node]:
     """Return the roots with each of `nodes` replaced by `rule(copy, original)`. The copy reads replaced inputs."""
-    new = dict(known or {})
-    for origin, run in itertools.groupby(nodes, attrgetter("origin")):
-        with attributed_to(origin):
-            for node in run:
-                if node not in new:
-                    new[node] = rule(node.with_inputs([new.get(operand, operand) for operand in node.inputs]), node)
+    new, origin = dict(known or {}), _shared_origin(current_layer.get(), _in_backward.get())
+    with attributed_to(origin):  # This restores the origin, which the loop sets to that of each node.
+        for node in nodes:
+            if node not in new:
+                if node.origin is not origin:
+                    origin = node.origin
+                    current_layer.set(origin.layer)
+                    _in_backward.set(origin.backward)
+                new[node] = rule(node.with_inputs(map(new.get, node.inputs, node.inputs)), node)
     return [new.get(root, root) for root in roots]
 
 
@@ -260,8 +268,9 @@ def users_of(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
     """Return the distinct nodes that read each node."""
     users: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
-        for operand in dict.fromkeys(node.inputs):
-            users[operand].append(node)
+        for operand in node.inputs:
+            if not (known := users[operand]) or known[-1] is not node:
+                known.append(node)
     return users
 
 
@@ -270,6 +279,7 @@ def same_axes(shape: Shape) -> AxisMap:
     return tuple(None if is_one(size) else axis for axis, size in enumerate(shape))
 
 
+@lru_cache(maxsize=4096)
 def compose(first: AxisMap | None, second: AxisMap | None) -> AxisMap | None:
     """Return the axis map that applies `first` and then `second`."""
     if first is None or second is None:

@@ -109,6 +109,9 @@ def total(value: Node, end: Node) -> Node:
     return Node(Total(), [value, end], value.shape, value.dtype)
 
 
+_OUTSIDE = frozenset[Node]()
+
+
 class Scopes:
     """Finds the loops that enclose each node. A loop is identified by its step."""
 
@@ -117,8 +120,13 @@ class Scopes:
 
     def of(self, node: Node) -> frozenset[Node]:
         steps = self._steps
-        for x in () if node in steps else ancestors([node], lambda x: x not in steps):
-            found = frozenset[Node]().union(*(steps[operand] for operand in x.inputs))
+        if (found := steps.get(node)) is not None:
+            return found
+        is_next = all(map(steps.__contains__, node.inputs))  # Most callers ask in topological order.
+        for x in [node] if is_next else ancestors([node], lambda x: x not in steps):
+            found = _OUTSIDE
+            for operand in x.inputs:
+                found = found | steps[operand] if found else steps[operand]
             if isinstance(x.op, LoopStep):
                 found |= {x}
             elif isinstance(x.op, Closing):
@@ -129,7 +137,8 @@ class Scopes:
         return steps[node]
 
     def innermost(self, node: Node) -> Node | None:
-        return max(self.of(node), key=lambda step: step.serial, default=None)
+        steps = self.of(node)
+        return max(steps, key=lambda step: step.serial) if steps else None
 
 
 @dataclass

@@ -10,6 +10,7 @@ from gradkiln import _debug, _limits
 from gradkiln._dtypes import Array, Shape, float64
 from gradkiln._errors import SplitError, UsageError, user_frame
 from gradkiln._lru import LruCache
+from gradkiln.compiler.gc_pause import gc_paused
 from gradkiln.graph.graph import Graph, input_node
 from gradkiln.graph.node import Node
 from gradkiln.jit import pytree, signatures
@@ -167,7 +168,7 @@ class TraceCache:
         if (count := len(request.leaves) - len(static)) > _limits.MAX_ARGUMENTS:
             raise _limits.too_many_arguments(count)
         roots = [*self._roots, *static, *pytree.keys_in(request.signature[0])]
-        with lock_modules(roots) as reachable:
+        with lock_modules(roots) as reachable, gc_paused():
             # The first lookup may have checked the guards while another thread was tracing one of the modules.
             if found := self._lookup(request):
                 return found

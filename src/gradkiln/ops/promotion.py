@@ -31,6 +31,9 @@ def _promote(a: DType, b: DType) -> DType:
 
 def common_type(operands: Sequence[Node | float]) -> DType:
     """Return the promoted type. Within bool, integer or float, arrays outrank 0-d arrays, which outrank numbers."""
+    types = {x.dtype if isinstance(x, Node) else None for x in operands}
+    if len(types) == 1 and (only := types.pop()) is not None:
+        return only
     tiers = [
         [x.dtype for x in operands if isinstance(x, Node) and x.shape],
         [x.dtype for x in operands if isinstance(x, Node) and not x.shape],

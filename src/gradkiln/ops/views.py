@@ -3,8 +3,9 @@
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -28,7 +29,17 @@ def wrap_axis(axis: int, rank: int) -> int:
     return (int(axis) if is_dynamic(axis) else axis) % limit
 
 
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def _matching_runs(old: Shape, new: Shape) -> Iterable[tuple[list[int], list[int]]]:
+    # A cache would keep run-time sizes alive, and with them their trace.
+    return _each_matching_run(old, new) if is_dynamic(*old, *new) else _fixed_matching_runs(old, new)
+
+
+@lru_cache(maxsize=4096)
+def _fixed_matching_runs(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    return list(_each_matching_run(old, new))
+
+
+def _each_matching_run(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """Yield the shortest runs of axes that hold the same elements in both shapes, without axes of length 1."""
     olds, news = ([axis for axis, size in enumerate(shape) if not is_one(size)] for shape in (old, new))
     # A run ends wherever the axes up to there have equal products.
@@ -171,6 +182,8 @@ def _can_expand(old: int, new: int) -> bool:
 
 
 def expand(x: Node, shape: Sequence[int]) -> Node:
+    if same_shape(x.shape, shape):
+        return x
     added = len(shape) - len(x.shape)
     padded = (1,) * added + x.shape
     if added < 0 or not all(map(_can_expand, padded, shape)):

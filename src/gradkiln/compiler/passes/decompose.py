@@ -9,18 +9,21 @@ from gradkiln.ops.views import Embed
 
 
 def decompose(graph: Graph) -> Graph:
-    def rule(node: Node, _: Node) -> Node:
-        simpler = node.op.decompose(node) or _in_float32(node)
-        if simpler is None:
-            return node
-        return substitute([simpler], ancestors([simpler], lambda x: x.serial > node.serial), rule)[0]
+    return graph.rewrite(_decomposed)
 
-    return graph.rewrite(rule)
+
+def _decomposed(node: Node, _: Node) -> Node:
+    simpler = node.op.decompose(node) or _in_float32(node)
+    if simpler is None or simpler.serial < node.serial:
+        return simpler or node
+    return substitute([simpler], ancestors([simpler], lambda x: x.serial > node.serial), _decomposed)[0]
 
 
 def _in_float32(node: Node) -> Node | None:
     """Redo half-precision arithmetic in float32. Tracing widens most operands, but not those of autodiff's sums."""
+    if not any(is_half(x.dtype) for x in node.inputs):
+        return None
     only_moves_data = node.op.is_view or not node.op.computes or isinstance(node.op, Cast | Where | Embed)
-    if only_moves_data or isinstance(node.op, HostCall) or not any(is_half(x.dtype) for x in node.inputs):
+    if only_moves_data or isinstance(node.op, HostCall):
         return None
     return cast(Node(node.op, list(map(widened, node.inputs)), node.shape, arithmetic_type(node.dtype)), node.dtype)

@@ -13,6 +13,9 @@ from gradkiln.ops.views import Expand, reshape
 def fold_batch_norm(graph: Graph) -> Graph:
     """Fold only frozen operands, so that the new weights are computed once and not in every run."""
     nodes, roots, frozen = graph.nodes(), set(graph.roots), set(graph.frozen)
+    norms = [node for node in nodes if isinstance(node.op, BatchNorm)]
+    if not (frozen and norms):
+        return graph
     users = users_of(nodes)
     for node in nodes:
         if is_frozen(node, frozen):
@@ -45,4 +48,4 @@ def fold_batch_norm(graph: Graph) -> Graph:
         folded = layer.with_inputs([source, ew.mul(weight, reshape(gain, (gain.size,) + (1,) * trailing))])
         return ew.add(folded, ew.add(ew.mul(offset, gain), beta))
 
-    return graph.rewrite(rule) if any(isinstance(x.op, BatchNorm) and foldable(x) for x in nodes) else graph
+    return graph.rewrite(rule) if any(map(foldable, norms)) else graph

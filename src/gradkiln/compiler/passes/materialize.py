@@ -46,12 +46,7 @@ def choose_materialized(nodes: list[Node], scopes: Scopes, max_arguments: int) -
             for operand in node.inputs:
                 if len(expressions[operand].leaves) > 1:
                     store(operand)
-        parts = {x: (expressions[x], node.op.reads(node, number)) for number, x in enumerate(node.inputs)}.values()
-        expression = _Expression(
-            node.op.work(node) + sum(part.work * times for part, times in parts),
-            1 + sum(part.nodes * min(int(times), MAX_UNROLLED_STEPS) for part, times in parts),
-            frozenset().union(*(part.leaves for part, _ in parts)),
-        )
+        expression = _expression_of(node, expressions)
         if isinstance(node.op, KernelOp):
             if node.op.takes_epilogue:
                 epilogues.add(node)
@@ -70,6 +65,15 @@ def choose_materialized(nodes: list[Node], scopes: Scopes, max_arguments: int) -
     return materialized
 
 
+def _expression_of(node: Node, expressions: dict[Node, _Expression]) -> _Expression:
+    work, count, leaves = 0.0, 1, frozenset[Node]()
+    for x, number in {x: number for number, x in enumerate(node.inputs)}.items():
+        part, times = expressions[x], node.op.reads(node, number)
+        work, count = work + part.work * times, count + part.nodes * min(int(times), MAX_UNROLLED_STEPS)
+        leaves = leaves | part.leaves if leaves else part.leaves
+    return _Expression(node.op.work(node) + work, count, leaves)
+
+
 def _sole_elementwise_user(node: Node, users: dict[Node, list[Node]]) -> Node | None:
     """Return the node's only user, if it is element-wise. A view counts only if it leads to arithmetic."""
     if len(users[node]) != 1:
@@ -84,15 +88,14 @@ def _reads_of_each_element(nodes: list[Node], users: dict[Node, list[Node]], sco
     """Count how often each element of each node is read. Views are never stored, so the count passes through them."""
     reads: dict[Node, float] = {}
     for node in reversed(nodes):
-        reads[node] = sum(
-            (reads[user] if user.op.is_view else 1)
-            * user.op.reads(user, user.inputs.index(node))
-            * user.typical_size
-            * math.prod(typical(step_operator(step).count) for step in scopes.of(user) - scopes.of(node))
-            / max(node.typical_size, 1)
-            for user in users[node]
-            if not _shares_reads(user, node, users[node])
-        )
+        total, size = 0.0, max(node.typical_size, 1)
+        for user in users[node]:
+            if not _shares_reads(user, node, users[node]):
+                times = (reads[user] if user.op.is_view else 1) * user.op.reads(user, user.inputs.index(node))
+                loops = scopes.of(user) and scopes.of(user) - scopes.of(node)
+                steps = math.prod(typical(step_operator(step).count) for step in loops) if loops else 1
+                total += times * user.typical_size * steps / size
+        reads[node] = total
     return reads
 
 

@@ -2,10 +2,13 @@
 
 import operator
 from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
 
+from gradkiln._dtypes import DType
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.interpreter import evaluate
-from gradkiln.graph.node import Node, users_of
+from gradkiln.graph.node import Node, Operator, users_of
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.concatenation import Concatenate, concatenate, concatenate_if_disjoint, parts_of
 from gradkiln.ops.constants import Constant, Fill, Iota, SizeValue, constant, fill, filled_with
@@ -14,33 +17,47 @@ from gradkiln.ops.promotion import common_shape
 from gradkiln.ops.views import Expand, Permute, Reshape, Slice, expand, permute, reshape, take_range
 from gradkiln.sizes.ranges import between
 
+_MERGED_LEAVES, _VIEWS = (Fill, Iota, SizeValue), (Reshape, Permute, Expand, Slice)
+_KNOWN_OPERANDS = Fill, Constant, Expand  # A pointwise rule below needs one of these among the operands.
+
 
 def simplify(graph: Graph) -> Graph:
-    unique: dict[Hashable, Node] = {}
-    done: set[Node] = set()
+    return graph.rewrite(_Simplifier().rewritten)
 
-    def canonical(node: Node) -> Node:
-        """Return the simplest form of a node. The recursion only visits the few nodes that a rule has just made."""
-        if node in done or not (node.inputs or isinstance(node.op, Fill | Iota | SizeValue)):
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self._unique: dict[Hashable, Node] = {}
+        self._done: set[Node] = set()
+
+    def rewritten(self, node: Node, original: Node | None = None) -> Node:
+        """Return the simplest form of a node whose operands have theirs."""
+        if not (node.inputs or isinstance(node.op, _MERGED_LEAVES)):
             return node
-        inputs = tuple(map(canonical, node.inputs))
-        node = node if inputs == node.inputs else node.with_inputs(inputs)
         if simpler := _simpler(node):
-            return canonical(simpler)
-        node = unique.setdefault((node.op, node.inputs, node.shape, node.dtype), node)
-        done.add(node)
+            return self._canonical(simpler)
+        node = self._unique.setdefault((node.op, node.inputs, node.shape, node.dtype), node)
+        self._done.add(node)
         return node
 
-    return graph.rewrite(lambda node, _: canonical(node))
+    def _canonical(self, node: Node) -> Node:
+        """Simplify what a rule has returned. The recursion only visits the few nodes that the rule has made."""
+        if node in self._done:
+            return node
+        inputs = tuple(map(self._canonical, node.inputs))
+        return self.rewritten(node if inputs == node.inputs else node.with_inputs(inputs))
 
 
 def _simpler(node: Node) -> Node | None:
     op, inputs = node.op, node.inputs
     if not inputs or (node.size and (not op.computes or isinstance(op, HostCall))):
         return None
-    if node.size == 0 or any(x.size == 0 for x in inputs):
-        return fill(0, node.shape, node.dtype)  # Only sums, padding and gathers take empty operands, and give zeros.
-    if isinstance(op, Reshape | Permute | Expand | Slice):
+    has_known_operand = False
+    for x in inputs:
+        if node.size == 0 or x.size == 0:
+            return fill(0, node.shape, node.dtype)  # Only sums, padding and gathers take empty operands: zeros result.
+        has_known_operand |= isinstance(x.op, _KNOWN_OPERANDS)
+    if isinstance(op, _VIEWS):
         return _simpler_view(node)
     if op is ew.add and (joined := concatenate_if_disjoint(inputs)):
         return joined
@@ -48,12 +65,20 @@ def _simpler(node: Node) -> Node | None:
         return None
     if isinstance(op, ew.Cast) and isinstance(inputs[0].op, ew.Widen) and inputs[0].inputs[0].dtype == node.dtype:
         return inputs[0].inputs[0]
+    if not has_known_operand:
+        return None
     if all(isinstance(x.op, Fill) for x in inputs):
-        scalar = Node(op, [Node(x.op, (), (), x.dtype) for x in inputs], (), node.dtype)
-        return fill(evaluate([scalar], {})[0].item(), node.shape, node.dtype)
+        return fill(_folded(op, node.dtype, *((x.op, x.dtype) for x in inputs)), node.shape, node.dtype)
     if all(isinstance(x.op, Fill | Constant) for x in inputs):
         return constant(evaluate([node], {})[0])
     return _without_neutral_operand(node) or _before_broadcast(node)
+
+
+@lru_cache(maxsize=256)
+def _folded(op: Operator, dtype: DType, *fills: tuple[Operator, DType]) -> Any:
+    """Return an operator's result for operands that are each one number. An optimizer repeats these for each weight."""
+    scalar = Node(op, [Node(fill_op, (), (), its_type) for fill_op, its_type in fills], (), dtype)
+    return evaluate([scalar], {})[0].item()
 
 
 def _simpler_view(node: Node) -> Node | None:
@@ -122,7 +147,7 @@ def contract_fma(graph: Graph) -> Graph:
     users, roots = users_of(graph.nodes()), set(graph.roots)
 
     def rule(node: Node, original: Node) -> Node:
-        if node.op not in (ew.add, ew.sub) or node.dtype.kind != "f":
+        if not (node.op is ew.add or node.op is ew.sub) or node.dtype.kind != "f":
             return node
         for side in (1, 0):
             product = original.inputs[side]

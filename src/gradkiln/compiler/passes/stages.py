@@ -21,8 +21,9 @@ def is_frozen(node: Node, frozen: Container[Node]) -> bool:
     """Return whether a node depends only on `frozen` nodes, and so is cached. Contractions and host calls never are."""
     if isinstance(node.op, Input):
         return node in frozen
-    is_cacheable = node.op.computes and not node.op.flops(node) and not isinstance(node.op, HostCall)
-    return is_cacheable and all(operand in frozen for operand in node.inputs) and not node.uses_sizes
+    if not all(map(frozen.__contains__, node.inputs)):
+        return False
+    return node.op.computes and not (node.op.flops(node) or isinstance(node.op, HostCall) or node.uses_sizes)
 
 
 def save_state(graph: Graph) -> Graph:

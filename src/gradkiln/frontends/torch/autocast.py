@@ -5,7 +5,7 @@ us. An operator like `einsum` or `gru` has no casts of its own: it gets them fro
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -59,7 +59,7 @@ def inside(op: Any, args: Any, kwargs: Any) -> AbstractContextManager[None]:
     with torch._C._RestorePythonTLSSnapshot():
         outside, casts_cuda = state(), torch.is_autocast_enabled("cuda")
     if outside == OFF:
-        return set_to(OFF)
+        return nullcontext() if state() == OFF and not torch.is_autocast_cache_enabled() else set_to(OFF)
     device = result_device(args, kwargs)
     if casts_cuda and device.type == "cuda" and op.overloadpacket.__name__ not in _MOVES:
         floats = (x for x in items_of(torch.Tensor, args) if x.is_floating_point() and x.ndim)

@@ -14,6 +14,7 @@ import torch
 from gradkiln import _debug
 from gradkiln._dtypes import Shape
 from gradkiln._lru import LruCache
+from gradkiln.compiler.gc_pause import gc_paused
 from gradkiln.frontends.torch import autocast
 from gradkiln.frontends.torch.dynamo_graph import DynamoGraph, Template
 from gradkiln.frontends.torch.graph_program import GraphProgram, Symbols
@@ -84,6 +85,7 @@ class GraphCache:
         programs[:] = [*programs[1 - MAX_PROGRAMS :], program]
         return program, tuple(size.value for size in program.shapes.scope.symbols.values())
 
+    @gc_paused()
     def _compile(self, request: Request, args: Sequence[Any]) -> GraphProgram:
         template, wanted, arena = request.graph.template, request.variants.differentiated, _arenas[self.device]
 

@@ -94,11 +94,14 @@ class ResultSpec(NamedTuple):
         return ResultSpec(layout.real.shape, our_dtype(layout.dtype))
 
 
+_SEQUENCES, _RECORDS = (list, tuple), (Layout, ResultSpec)
+
+
 def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to each item of an operator's arguments or results, which nest in lists, tuples and dicts."""
     if type(value) is dict:
         return {name: map_nested(function, item) for name, item in value.items()}
-    if isinstance(value, list | tuple) and not isinstance(value, Layout | ResultSpec):
+    if isinstance(value, _SEQUENCES) and not isinstance(value, _RECORDS):
         items = [map_nested(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return function(value)
@@ -106,18 +109,24 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
 
 def items_of(kind: Any, value: Any) -> list[Any]:
     """Return the nested items that are of a class."""
-    found: list[Any] = []
-    map_nested(lambda item: found.append(item) if isinstance(item, kind) else None, value)
+    found, pending = [], [value]
+    while pending:
+        if type(item := pending.pop()) is dict:
+            pending += reversed(item.values())
+        elif isinstance(item, _SEQUENCES) and not isinstance(item, _RECORDS):
+            pending += reversed(item)
+        elif isinstance(item, kind):
+            found.append(item)
     return found
 
 
 def _key(value: Any) -> Any:
+    if type(value) is int:
+        return value
+    if isinstance(value, _SEQUENCES):
+        return value if isinstance(value, Layout) else tuple(map(_key, value))
     if isinstance(value, torch.Tensor):
         return Layout.of(value)
-    if isinstance(value, Layout):
-        return value
-    if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
     return None if isinstance(value, torch.Generator) else (type(value), value)
 
 

@@ -54,6 +54,7 @@ MAX_OBJECTS = 100_000
 ALL_ATTRIBUTES = (Accessor("attribute", ANY),)
 # Native functions and classes that read attributes whose names the bytecode does not show.
 _REFLECTIVE = (getattr, hasattr, vars, dir, operator.attrgetter, operator.methodcaller, pickle.dumps, pickle.Pickler)
+_REFLECTIVE_IDS = frozenset(map(id, _REFLECTIVE))
 _PLAIN_ARRAYS = (np.ndarray, np.memmap)
 
 
@@ -336,7 +337,7 @@ def _is_observed_method_of_dict(value: Any, name: str) -> bool:
 
 
 def _is_reflective(value: Any) -> bool:
-    return any(value is function or type(value) is function for function in _REFLECTIVE)
+    return id(value) in _REFLECTIVE_IDS or id(type(value)) in _REFLECTIVE_IDS
 
 
 def _is_of_array_library(kind: type) -> bool:

@@ -109,7 +109,7 @@ def _member(members: Any, key: Any, default: Any) -> bool:
 
 def is_pandas(kind: type) -> bool:
     """Return whether the class is a pandas DataFrame or Series."""
-    return any(package_of(base.__module__) == "pandas" and base.__name__ == "NDFrame" for base in kind.__mro__)
+    return "pandas" in [package_of(base.__module__) for base in kind.__mro__ if base.__name__ == "NDFrame"]
 
 
 def guard_metadata(guards: Guards, array: Any, label: str) -> None:

@@ -45,7 +45,7 @@ class Scope:
 
 
 def is_computed(key: Any) -> bool:
-    return isinstance(key, Source | Text)
+    return isinstance(key, (Source, Text))
 
 
 def sources_in(key: Source | Text) -> list[Source]:
