@@ -31,3 +31,11 @@ def test_both_gradients_are_one_kernel():
     trainer = gk.Trainer(model, cross_entropy, optim.SGD(model.parameters(), 0.1))
     names = [kernel.name for kernel in trainer.plan(normal(4, 3, 9, 9), np.arange(4)).kernels]
     assert "convolution_data_gradient+convolution_weight_gradient+where+sum" in names
+
+
+@pytest.mark.parametrize(
+    ("groups", "width", "kernel", "stride"), sample([(5, 4, 3, 2), (3, 8, 3, 1), (9, 2, (1, 5), 3), (2, 2, 1, 1)], 4)
+)
+def test_narrow_groups(groups, width, kernel, stride):
+    x, weight = normal(2, groups * width, 9, 12), normal(groups * width, width, *np.broadcast_to(kernel, 2))
+    compare(lambda api, x, w: api.F.conv2d(x, w, None, stride, 1, 1, groups), x, weight, eager=False)

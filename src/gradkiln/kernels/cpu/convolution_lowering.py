@@ -17,6 +17,7 @@ from gradkiln.kernels.cpu.blocking import (
     weight_gradient_blockings,
 )
 from gradkiln.kernels.cpu.depthwise import Depthwise, DepthwiseWeightGradient, depthwise_blockings
+from gradkiln.kernels.cpu.group_rotations import FromDiagonals, ToDiagonals
 from gradkiln.kernels.cpu.processor import Processor
 from gradkiln.kernels.cpu.variants import Option, estimate, fastest, options
 from gradkiln.kernels.cpu.winograd import WinogradGemm, WinogradWeightGradient
@@ -87,18 +88,31 @@ def _swapped_weight_gradient(processor: Processor, node: Node) -> Node | None:
     return swapped if direct_cycles(processor, swapped) < direct_cycles(processor, node) + transposing else None
 
 
-def suits_depthwise(node: Node) -> bool:
+def _rotated_width(processor: Processor, node: Node) -> int:
+    """Return the channels in a group if the depthwise kernels can mix them within a vector, or else 1."""
+    op, lanes = convolution_of(node), processor.lanes(node.dtype)
+    if is_dynamic(op.in_channels, op.out_channels) or op.in_channels != op.out_channels:
+        return 1
+    width = op.in_channels // op.groups
+    is_short = width * math.prod(op.kernel) <= implicit_gemm.MAX_DEPTHWISE_TAPS
+    return width if 0 < width < lanes and lanes % width == 0 and is_short else 1
+
+
+def suits_depthwise(processor: Processor, node: Node) -> bool:
     op = convolution_of(node)
     pairs = op.in_channels * op.out_channels // op.groups**2
-    has_few_taps = math.prod(op.kernel) <= implicit_gemm.MAX_DEPTHWISE_TAPS
-    return op.groups > 1 and pairs <= min(op.groups, _MAX_PAIRS) and has_few_taps
+    if op.groups == 1 or math.prod(op.kernel) > implicit_gemm.MAX_DEPTHWISE_TAPS:
+        return False
+    return pairs <= min(op.groups, _MAX_PAIRS) or _rotated_width(processor, node) > 1
 
 
 def depthwise(processor: Processor, node: Node, frozen: Container[Node]) -> Node:
-    """Lower a convolution with tiny groups. Each input-output channel pair of a group becomes a depthwise channel."""
+    """Lower a convolution with tiny groups. Unless rotations mix them, each input-output pair becomes a channel."""
     op, rank, (image, other) = convolution_of(node), len(node.shape), node.inputs
-    pairs = (op.groups, op.out_channels // op.groups, op.in_channels // op.groups)
-    inputs, outputs, channels = (op.groups, 1, pairs[2]), (*pairs[:2], 1), math.prod(pairs)
+    width = _rotated_width(processor, node)
+    groups = op.groups * width
+    pairs = (groups, op.out_channels // groups, op.in_channels // groups)
+    inputs, outputs, channels = (pairs[0], 1, pairs[2]), (*pairs[:2], 1), math.prod(pairs)
 
     def by_pair(image: Node, side: Shape) -> Node:
         rows = permute(_with_channels_last(image), channels_last(rank))
@@ -113,10 +127,15 @@ def depthwise(processor: Processor, node: Node, frozen: Container[Node]) -> Node
     blocking = estimate(depthwise_blockings, CpuGemmProblem(1, axes, channels, 1, node.dtype, processor))[1]
     if is_weight_gradient:
         gradient_op = DepthwiseWeightGradient(blocking=blocking, registers=processor.registers, **label_and_flops(node))
-        shape = (blocking.m_blocks.grid.count, 1, *op.kernel, channels)
+        shape = (blocking.m_blocks.grid.count, 1, *op.kernel, width, channels)
         sums = sum_splits(Node(gradient_op, [by_pair(other, outputs), source], shape, node.dtype))
-        return reshape(permute(sums, (rank - 1, *range(rank - 1))), node.shape)
-    weights = permute(reshape(other, (channels, 1, *op.kernel)), (*range(1, rank), 0))
+        if width > 1:
+            return Node(FromDiagonals(), [sums], node.shape, node.dtype)
+        return reshape(permute(sums, (rank, *range(rank))), node.shape)
+    if width > 1:
+        weights = Node(ToDiagonals(backward), [other], (1, *op.kernel, width, channels), node.dtype)
+    else:
+        weights = permute(reshape(other, (channels, 1, *op.kernel, 1)), (*range(1, rank + 1), 0))
     positions = tuple(axis.size for axis in axes)
     kernel_op = Depthwise(blocking=blocking, **label_and_flops(node))
     result = Node(kernel_op, [source, weights], (*positions, channels), node.dtype)

@@ -7,10 +7,12 @@ sweep prefetches for the next vector.
 
 The weight gradient reads the upstream gradient through the windows of the data gradient. So one kernel can compute
 both, and memory, which limits the speed, is read once.
+
+The same kernels serve groups of a few channels, whose `width` divides a vector. See `group_rotations.py`.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -18,6 +20,7 @@ from gradkiln.graph.node import Node
 from gradkiln.kernels.cpu.block_grid import BlockGrid, even_length
 from gradkiln.kernels.cpu.blocking import Blocking, CpuGemmProblem, Estimate, elapsed
 from gradkiln.kernels.cpu.gemm import BlockedOp, MBlockedOp
+from gradkiln.kernels.cpu.group_rotations import rotated
 from gradkiln.kernels.cpu.loop_nest import Region, sweep_columns
 from gradkiln.kernels.cpu.microkernel import RegisterTile
 from gradkiln.kernels.cpu.pack_input import MBlocks, PackedInput
@@ -58,7 +61,10 @@ def depthwise_blockings(p: CpuGemmProblem) -> Iterator[Estimate]:
 
 @dataclass(frozen=True, kw_only=True)
 class Depthwise(MBlockedOp):
-    """`result[p, c] = sum over tap of source[p + tap, c] * weights[tap, c]`"""
+    """`result[p, c] = sum over tap of source[p + tap, c] * weights[tap, 0, c]`
+
+    With more diagonals than that one, each diagonal's sum is rotated within its group, and they are added.
+    """
 
     def reads(self, node: Node, operand: int) -> float:
         m_blocks = self.blocking.m_blocks
@@ -68,7 +74,7 @@ class Depthwise(MBlockedOp):
         task, companion = _DepthwiseTask(body, self.blocking, node.inputs[0]), body.fusion.companion
         results = k.scratch(node.dtype, task.results.volume * task.lanes)
         gradient = companion and _WeightGradientSums(task, companion)
-        streams = Streams.of_epilogue(body)
+        streams, width = Streams.of_epilogue(body), node.inputs[1].shape[-2]
 
         def rows(channel: Index) -> Iterator[Position]:
             for at in task.result_positions(streams, channel):
@@ -79,12 +85,14 @@ class Depthwise(MBlockedOp):
         body.given[node] = lambda at: k.load(results, task.in_plane(at[:-1], at[-1].lanes))
         for channel in task.vectors():
             task.pack_source(channel)
-            weight = partial(body.value, node.inputs[1])
-            factors = {t: weight((*map(Index, t.position), channel)) for taps in task.taps for t in taps}
+            weights = {
+                (diagonal, tap): body.value(node.inputs[1], (*map(Index, tap.position), Index(diagonal), channel))
+                for diagonal, tap in itertools.product(range(width), itertools.chain(*task.taps))
+            }
             for start, places in task.points(channel.lanes):
                 for place, taps in zip(places, task.taps, strict=True):
-                    pairs = [(task.source_at(start, tap), factors[tap]) for tap in taps]
-                    k.store(results, place, _dot(pairs) if pairs else literal(0, node.dtype))
+                    sources = {tap: task.source_at(start, tap) for tap in taps}
+                    k.store(results, place, _convolved(sources, weights, width) if taps else literal(0, node.dtype))
             region = Region(partial(rows, channel), task.result_corner, channel.first_lane, channel.lanes)
             sweep_columns(k, body, region, task.lanes, task.m_block)
             if gradient:
@@ -93,9 +101,9 @@ class Depthwise(MBlockedOp):
 
 @dataclass(frozen=True, kw_only=True)
 class DepthwiseWeightGradient(BlockedOp):
-    """`result[block, tap, c] = sum over the block's p of upstream[p + tap, c] * input[p, c]`
+    """`result[block, tap, 0, c] = sum over the block's p of upstream[p + tap, c] * input[p, c]`
 
-    The blocking and the taps are those of the data gradient.
+    The blocking and the taps are those of the data gradient. For the other diagonals, the input is rotated.
     """
 
     registers: int
@@ -118,10 +126,13 @@ class DepthwiseWeightGradient(BlockedOp):
             gradient.store(channel)
 
 
-def _dot(pairs: list[tuple[Value, Value]]) -> Value:
-    """Return a dot product. Unless it is short, it is summed in independent chains, which can overlap."""
-    chains = [pairs[start::_CHAINS] for start in range(_CHAINS)] if len(pairs) > 2 * _CHAINS else [pairs]
-    sums = [reduce(lambda total, pair: multiply_add(pair[0], pair[1], total), rest, a * b) for (a, b), *rest in chains]
+def _convolved(sources: Mapping[Tap, Value], weights: Mapping[tuple[int, Tap], Value], width: int) -> Value:
+    """Return one position's result. Unless it is short, it is summed in independent chains, which can overlap."""
+    count, sums = ceil_div(_CHAINS, width) if len(sources) > 2 * _CHAINS else 1, []
+    for diagonal, chain in itertools.product(range(width), range(count)):
+        (a, b), *rest = [(source, weights[diagonal, tap]) for tap, source in sources.items()][chain::count]
+        total = reduce(lambda total, pair: multiply_add(pair[0], pair[1], total), rest, a * b)
+        sums.append(rotated(total, width, diagonal))
     return reduce(Value.__add__, sums)
 
 
@@ -208,13 +219,16 @@ class _WeightGradientSums:
     def store(self, channel: Index) -> None:
         k, task, node = self._k, self._task, self._node
         assert isinstance(node.op, DepthwiseWeightGradient)
-        taps = [(phase, tap) for phase, of_phase in enumerate(task.taps) for tap in of_phase]
+        width = node.shape[-2]
+        taps = [(phase, r, tap) for phase, of_phase in enumerate(task.taps) for r in range(width) for tap in of_phase]
         at_once = even_length(len(taps), node.op.registers - _SPARE_REGISTERS)
         for first in range(0, len(taps), at_once):
             sums = {tap: k.register(literal(0, node.dtype, channel.lanes)) for tap in taps[first : first + at_once]}
             for start, places in task.points(channel.lanes):
-                for (phase, tap), total in sums.items():
+                for (phase, diagonal, tap), total in sums.items():
                     factor = k.memoize((self, phase), partial(k.load, self._inputs, places[phase]))
+                    factor = rotated(factor, width, -diagonal)
                     k.assign(total, multiply_add(task.source_at(start, tap), factor, k.read(total)))
-            for (_, tap), total in sums.items():
-                task.body.store(node, (task.m_block, *map(Index, tap.position), channel), k.read(total))
+            for (_, diagonal, tap), total in sums.items():
+                at = (task.m_block, *map(Index, tap.position), Index(diagonal), channel)
+                task.body.store(node, at, k.read(total))

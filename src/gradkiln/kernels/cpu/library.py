@@ -50,7 +50,7 @@ class CpuKernelLibrary:
         lowerings = GemmLowerings(gemm, partial(matmul_lowering.weight_gradient, processor))
         self._tiled = KernelAlgorithm("tiled", partial(tiled_matmul, lowerings))
         self._split = algorithm("split", matmul_lowering.split_matmul, matmul_lowering.can_split, _BY_BOTH)
-        self._depthwise = algorithm("depthwise", conv.depthwise, conv.suits_depthwise, _BY_SHAPE)
+        self._depthwise = algorithm("depthwise", conv.depthwise, partial(conv.suits_depthwise, processor), _BY_SHAPE)
         self._direct = KernelAlgorithm("direct", partial(conv.direct, processor, lowerings))
         self._winograds = {
             s: algorithm(f"winograd{s.outputs}", partial(conv.winograd, s), conv.suits_winograd, _BY_BOTH)
@@ -82,7 +82,7 @@ class CpuKernelLibrary:
         return next((found for kind, found in self._fixed_sets.items() if isinstance(node.op, kind)), ())
 
     def _dense_convolutions(self, node: Node) -> list[KernelAlgorithm]:
-        if not conv.suits_winograd(node) or conv.suits_depthwise(node):
+        if not conv.suits_winograd(node) or conv.suits_depthwise(self._processor, node):
             return [self._direct, *self._winograds.values()]
         if conv.suits_choice_by_size(self._processor, node):
             return [self._by_size]
