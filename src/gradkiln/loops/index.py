@@ -11,6 +11,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from gradkiln.sizes.dims import is_dynamic, larger, lower_bound, smaller, typical, upper_bound
@@ -42,15 +43,22 @@ class Atom:
         return [_OPERATIONS[self.kind](parts[0].constant + step, self.bound) for step in parts[1]]
 
 
-_derived_atoms = weakref.WeakValueDictionary[Hashable, Atom]()
+# This is no `WeakValueDictionary`, since code outside gradkiln would compare the keys' sizes by their traced values.
+_derived_atoms: dict[Hashable, weakref.ref[Atom]] = {}
 
 
 def _derived(kind: str, operand: Index, bound: int, low: int, high: int) -> Index:
     """Return the operation `kind` of an index and a number, which lies in `low..high`."""
     key = kind, bound, operand.key
-    if (atom := _derived_atoms.get(key)) is None:
-        atom = _derived_atoms.setdefault(key, Atom(kind, low, high, operand.lanes, operand, bound))
+    if (known := _derived_atoms.get(key)) is None or (atom := known()) is None:
+        atom = Atom(kind, low, high, operand.lanes, operand, bound)
+        _derived_atoms[key] = weakref.ref(atom, partial(_forget, _derived_atoms, key))
     return Index.of(atom)
+
+
+def _forget(atoms: dict[Hashable, weakref.ref[Atom]], key: Hashable, dead: weakref.ref[Atom]) -> None:
+    if atoms.get(key) is dead:
+        del atoms[key]
 
 
 class Index:

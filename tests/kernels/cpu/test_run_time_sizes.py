@@ -6,6 +6,7 @@ from cases import FAMILIES
 from oracle import OURS, normal, sample, seeds
 from resized import compare_at_sizes, compare_image_layer
 
+import gradkiln as gk
 from tests.ops.test_deformable import formula
 
 COUNTS = {"convolution": 20, "convolution_1d_3d": 6, "transposed_convolution": 6}
@@ -59,3 +60,10 @@ def test_attention(is_causal):
     sizes = [(2, 64, 64), (1, 1, 1), (3, 8, 150), (1, 97, 17), (2, 33, 73), (1, 130, 130)]
     axes = [{0: 0, 2: 1}, {0: 0, 2: 2}, {0: 0, 2: 2}]
     assert compare_at_sizes(attention, [normal(1, 2, 1, 24)] * 3, axes, sizes).compilations == 1
+
+
+def test_offsets_that_are_equal_only_at_the_traced_sizes_stay_apart():
+    # Where an axis has 14 positions, rows 0 and 14 of a transposed square are at the same position along it.
+    compiled = gk.compile(lambda x: x.permute(0, 3, 1, 2), dynamic=True)
+    for x in (normal(4, 20, 14, 15), normal(3, 20, 70, 40)):
+        assert np.array_equal(compiled(x).numpy(), x.transpose(0, 3, 1, 2))
