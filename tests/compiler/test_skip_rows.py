@@ -1,6 +1,7 @@
 """Rows that cannot reach a result are skipped, and the results stay those of the full computation."""
 
 import copy
+import functools
 import itertools
 import math
 import random
@@ -20,8 +21,11 @@ from gradkiln.graph.graph import Graph, Phase, input_node
 from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import ancestors
 from gradkiln.nn import functional as F
+from gradkiln.ops.attention import AttentionOptions, attention
+from gradkiln.ops.constants import fill
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ragged import RaggedMatmul
+from gradkiln.tensors.tensor import apply
 
 WIDTH, HEADS = 12, 2
 FIXED, VARYING = "... .. .. .. ..", "bt. .. .. bt bt"
@@ -187,8 +191,65 @@ def test_layers_share_their_orders_of_rows():
     assert orders(2) == orders(5) <= 6
 
 
+def test_layers_may_differ_in_their_numbers_of_heads():
+    def function(x, weights, square, real, labels):
+        for heads in (2, 3):
+            slopes = gk.arange(heads)[:, None, None].double()
+            bias = gk.where(real[:, None, None], slopes * distances(real), -1e30)
+            q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (x @ weights).chunk(3, -1))
+            x = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
+        return x[:, 0]
+
+    traced = trace_dynamic(function, arrays(), FIXED)
+    assert set(counts_of(traced, arrays())) == {27}
+    agrees_in_full(traced, arrays())
+
+
+def test_replaced_scores_count_if_the_others_are_lower_still():
+    """Imported models replace future scores by -1e9, and add less to padding. Left padding then sees the future."""
+
+    def imported(*operands):
+        settings = AttentionOptions(1.0, causal=False, drops=False, replaces=True)
+        return attention([*operands[:4], fill(0, (), gk.int64), fill(0, (), gk.float64), operands[4]], settings)
+
+    def replacing(q, k, v, real):
+        future = (distances(real) < 0).expand(5, HEADS, 9, 9)
+        return apply(imported, q, k, v, gk.where(real[:, None, None], future.double() * -1e9, -1e30), future)
+
+    def function(x, weights, square, real, labels):
+        return attend(x, weights, real.flip(1), replacing)[:, 0]
+
+    traced = trace_dynamic(function, arrays(), FIXED)
+    for got, expected in zip(skipping(traced).run(arrays()), traced.run(arrays()), strict=True):
+        agree(got, expected, 1e-9)
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_an_unrolled_loop_gets_no_masks_for_single_steps(resets, monkeypatch):
+    monkeypatch.setattr(skip_rows, "MIN_SHARE", 0.1)
+
+    def function(x, weights, square, real, labels):
+        state = x[:, 0]
+        for step in range(x.shape[1]):
+            goes_on = real[:, step, None]
+            new = ((state * goes_on if resets else state) @ square + x[:, step]).tanh()
+            state = new if resets else gk.where(goes_on, new, state)
+        return state + ENDS["labels"](x @ weights, real, labels)
+
+    traced = trace_dynamic(function, arrays(), FIXED)
+    assert len({x.inputs[2] for x in ancestors(skipping(traced).results) if isinstance(x.op, RaggedMatmul)}) == 1
+    agrees_in_full(traced, arrays())
+
+
+def test_a_term_has_a_bounded_length():
+    masks = [algebra.mask_of(algebra.Literal.of(input_node((3,), gk.bool))) for _ in range(50)]
+    (term,) = functools.reduce(algebra.intersection, masks)
+    assert 1 < len(term) < 10
+
+
 @pytest.mark.parametrize("seed", sample(seeds(150), 9))
-def test_random_programs_agree_with_the_full_computation(seed):
+def test_random_programs_agree_with_the_full_computation(seed, monkeypatch):
+    monkeypatch.setattr(skip_rows, "MIN_SHARE", (0, 0.01, 0.2)[seed % 3])
     rng = np.random.default_rng(seed)
     traced = trace_dynamic(random_program(seed), arrays(), (FIXED, VARYING)[seed % 2])
     for real in (REAL, (rng.random(REAL.shape) < 0.5) | (np.arange(9) == seed % 9)):

@@ -17,7 +17,9 @@ from gradkiln.ops.constants import fill
 from gradkiln.ops.views import expand, permute, reshape
 from gradkiln.sizes.dims import is_one, same, typical
 
-_MAX_TERMS = 16  # A longer union is replaced by what its terms have in common, which keeps compile time linear.
+# These limits keep compile time linear. A longer union is replaced by what its terms have in common, and a longer term
+# loses literals.
+_MAX_TERMS, _MAX_LITERALS = 16, 4
 
 
 class Digit(NamedTuple):
@@ -56,7 +58,7 @@ def mask_of(*literals: Literal) -> Mask:
 
 
 def _normal(terms: Iterable[Term]) -> Mask:
-    distinct = set(terms)
+    distinct = {term if len(term) <= _MAX_LITERALS else frozenset(in_order(term)[:_MAX_LITERALS]) for term in terms}
     widest = [term for term in distinct if not any(other < term for other in distinct)]
     return frozenset(widest if len(widest) <= _MAX_TERMS else [frozenset.intersection(*widest)])
 

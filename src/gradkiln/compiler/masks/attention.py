@@ -21,9 +21,9 @@ from gradkiln.sizes.dims import is_one, same
 
 # The axes of the batch and the sequence in attention's operands and results.
 ROW_AXES = (0, 2)
-# A key is hidden if its bias is this far below that of another. Scores that could make up for it have no digits left.
+# A key is hidden if its bias is this far below that of another. Scores are assumed to be far smaller than this.
 _HIDING_GAP = 1e8
-_MAX_SIGHTS = 4  # If layers have more distinct masks than this, following them all would cost more than it saves.
+_MAX_DISTINCT_MASKS = 4  # If layers have more, following them all would cost more than it saves.
 _SWAPPED = dict(enumerate(HEADS_INSIDE))
 
 
@@ -59,29 +59,27 @@ class Part(NamedTuple):
         return algebra.along(algebra.moved(mask, _SWAPPED), ROW_AXES)
 
 
-class _Sight(NamedTuple):
-    """What decides which keys a query sees. Where `replaced` is given and false, the bias counts as zero."""
+class _AttentionMask(NamedTuple):
+    """What decides which keys a query sees. A bias that replaces a score hides the same keys as one that is added."""
 
     bias: Node
-    replaced: Node | None
     is_causal: bool
 
     def visible(self) -> Node:
+        """Return where a query sees a key in any head."""
         bias, shape = unexpanded(self.bias), self.bias.shape
-        if self.replaced is not None:
-            bias = ew.where(unexpanded(self.replaced), bias, 0)
         if self.is_causal:
             square = (1, 1, *shape[2:])
             bias = ew.where(ew.less(iota(square, 2), iota(square, 3)), -math.inf, bias)
-        return is_visible(bias)
+        return any_along(is_visible(bias), [1])
 
 
 @dataclass
 class _Closure:
-    """The positions of a sequence that has `queries` and every key that any of its positions sees, under `sights`."""
+    """A set of positions, `literal`, that contains `queries`, and sees no key outside itself under any of `masks`."""
 
     queries: Mask
-    sights: tuple[_Sight, ...]
+    masks: tuple[_AttentionMask, ...]
     shape: Shape
     literal: Literal
 
@@ -94,39 +92,37 @@ class SeenKeys:
 
     def __call__(self, attention: Node, queries: Mask) -> Mask:
         """Return the keys to which some of these queries give a weight."""
-        sight, (batch, _, length, keys) = self._sight(attention), attention.inputs[3].shape
-        if sight is None or not selects_positions(queries):
+        mask, (batch, _, length, keys) = self._mask_of(attention), attention.inputs[3].shape
+        if mask is None or not selects_positions(queries):
             return algebra.along(queries, [0])
         shape = (batch, 1, length, 1)
         if same(length, keys):
-            closure = self._closure(sight, queries, shape)
+            closure = self._closure(mask, queries, shape)
             return mask_of(closure.literal) if closure else algebra.along(queries, [0])
 
         def make() -> Node:
-            return keep(_seen(sight.visible(), algebra.as_flags(queries, shape), (batch, 1, keys, 1)))
+            return keep(_seen(mask.visible(), algebra.as_flags(queries, shape), (batch, 1, keys, 1)))
 
-        return mask_of(self._flags.literal((sight, queries), make, frozenset().union(*queries)))
+        return mask_of(self._flags.literal((mask, queries), make, frozenset().union(*queries)))
 
-    def _sight(self, attention: Node) -> _Sight | None:
+    def _mask_of(self, attention: Node) -> _AttentionMask | None:
         assert isinstance(attention.op, AttentionPass)
         settings, bias = attention.op.settings, attention.inputs[3]
-        replaced = attention.inputs[-1] if settings.has_mask else None
-        if not self._flags.early.issuperset([bias, replaced or bias]):
+        if bias not in self._flags.early or settings.is_soft:
             return None
-        is_causal = settings.causal and not settings.is_soft
-        return _Sight(bias, replaced, is_causal) if is_causal or self._can_hide(bias) else None
+        return _AttentionMask(bias, settings.causal) if settings.causal or self._can_hide(bias) else None
 
-    def _closure(self, sight: _Sight, queries: Mask, shape: Shape) -> _Closure | None:
+    def _closure(self, mask: _AttentionMask, queries: Mask, shape: Shape) -> _Closure | None:
         """In self-attention, one layer's keys are the queries of the layer before. A closed set serves all layers."""
-        literals, sights = frozenset().union(*queries), [sight]
+        literals, masks = frozenset().union(*queries), [mask]
         for known in self._closures:
             is_covered = algebra.is_within(queries, known.queries | mask_of(known.literal))
-            if sight in known.sights and is_covered:
+            if mask in known.masks and is_covered:
                 return known
             if known.literal in literals and known.shape == shape:
-                sights += known.sights  # Layers with different masks take turns.
-        distinct = tuple(dict.fromkeys(sights))
-        if len(distinct) > _MAX_SIGHTS:
+                masks += known.masks  # Layers may alternate between masks, such as a local and a global one.
+        distinct = tuple(dict.fromkeys(masks))
+        if len(distinct) > _MAX_DISTINCT_MASKS:
             return None
 
         def make() -> Node:
@@ -174,4 +170,4 @@ def any_along(flags: Node, axes: Iterable[int]) -> Node:
 
 
 def _seen(visible: Node, queries: Node, shape: Shape) -> Node:
-    return expand(swap_axes(any_along(ew.bitwise_and(visible, queries), [1, 2])), shape)
+    return expand(swap_axes(any_along(ew.bitwise_and(visible, queries), [2])), shape)

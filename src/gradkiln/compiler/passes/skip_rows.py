@@ -7,13 +7,14 @@ zero, a selection puts the zero in its place.
 """
 
 import math
+from collections import Counter
 from functools import cache
 
 from gradkiln._dtypes import Shape
 from gradkiln.compiler.masks import algebra
 from gradkiln.compiler.masks.algebra import EVERYWHERE, Mask
 from gradkiln.compiler.masks.attention import SeenKeys, selects_positions, unexpanded
-from gradkiln.compiler.masks.demand import Demands
+from gradkiln.compiler.masks.demand import Demands, Skip
 from gradkiln.compiler.masks.flags import Flags
 from gradkiln.compiler.masks.support import Supports, computes_its_zeros
 from gradkiln.graph.graph import Graph
@@ -29,6 +30,9 @@ from gradkiln.sizes.dims import typical
 
 # Ordering the rows takes a few small kernels. With less work than this, they could cost a noticeable share of a step.
 MIN_FLOPS = 10**8
+# Each mask has such kernels of its own, so it must cover this share of the matmuls' work. An unrolled loop has a
+# different mask in every step, and those would multiply its compile time.
+MIN_SHARE = 0.01
 _NO_LAYER = Origin("", backward=False)  # Masks are shared by many layers, and by both passes.
 
 
@@ -50,18 +54,31 @@ def skip_rows(graph: Graph) -> Graph:
     supports = Supports(outside, flags, seen_keys)
     whole = [*graph.roots, *(operand for node in in_loops for operand in node.inputs)]
     demands = Demands(outside, whole, flags, supports, seen_keys)
-    if not demands.skips or _flops(list(demands.skips)) < MIN_FLOPS:
+    work = Counter[tuple[Mask, int]]()
+    for node, skip in demands.skips.items():
+        work[_flattened(node, skip)] += _flops([node])
+    least = MIN_SHARE * _flops(matmuls)
+    worthwhile = {key: flops for key, flops in work.items() if flops >= least}
+    if sum(worthwhile.values()) < MIN_FLOPS:
         return graph
-    rule = _Rewriter(flags, supports, demands).rewritten
+    rule = _Rewriter(supports, demands, flags.with_sources(mask for mask, _ in worthwhile)).rewritten
     roots = substitute(graph.roots, (node for node in nodes if node.inputs and node not in flags.early), rule)
     return graph.with_roots(dict(zip(graph.roots, roots, strict=True)).__getitem__)
 
 
+def _flattened(matmul: Node, skip: Skip) -> tuple[Mask, int]:
+    """Return the mask along a single axis that numbers the rows or terms, and the length of that axis."""
+    a, b = matmul.inputs
+    shape = a.shape[:-1] if skip.counts == "rows" else b.shape[:1]
+    return algebra.reshaped(skip.mask, shape, (math.prod(shape),)), math.prod(shape)
+
+
 class _Rewriter:
-    def __init__(self, flags: Flags, supports: Supports, demands: Demands) -> None:
-        self._supports, self._demands = supports, demands
-        of_operands = (mask for masks in demands.operand_masks.values() for mask in masks)
-        self._used_flags = flags.with_sources([*(skip.mask for skip in demands.skips.values()), *of_operands])
+    def __init__(self, supports: Supports, demands: Demands, used_flags: set[Node]) -> None:
+        """All other flags count as true, in every mask. Both analyses then still hold, with larger sets."""
+        self._supports, self._demands, self._used_flags = supports, demands, used_flags
+        widened = {node: skip._replace(mask=self._widened(skip.mask)) for node, skip in demands.skips.items()}
+        self._skips = {node: skip for node, skip in widened.items() if skip.mask != EVERYWHERE}
         self._undefined: set[Node] = set()  # the nodes that may be undefined at some positions
         self._stored, self._packed = cache(_stored), cache(_packed)
         # Attention's two gradient passes can be merged only if they keep the same operands.
@@ -69,17 +86,14 @@ class _Rewriter:
 
     def rewritten(self, node: Node, original: Node) -> Node:
         demands, reads_undefined = self._demands, not self._undefined.isdisjoint(original.inputs)
-        if (reads_undefined or original in demands.skips) and demands.of(original) != EVERYWHERE:
+        if (reads_undefined or original in self._skips) and self._widened(demands.of(original)) != EVERYWHERE:
             self._undefined.add(original)
-        if skip := demands.skips.get(original):
-            a, b = node.inputs
-            shape = a.shape[:-1] if skip.counts == "rows" else b.shape[:1]
-            size = math.prod(shape)
-            rows = self._packed(algebra.reshaped(skip.mask, shape, (size,)), size)
+        if skip := self._skips.get(original):
+            (a, b), rows = node.inputs, self._packed(*_flattened(node, skip))
             return rows.matmul(a, b) if skip.counts == "rows" else rows.weight_gradient(swap_axes(a), b)
         if not reads_undefined:
             return node
-        if masks := demands.operand_masks.get(original):
+        if masks := list(map(self._widened, demands.operand_masks.get(original, ()))):
             neutral = node.op.identity(node.dtype) if isinstance(node.op, Reduce) else 0
             operands = zip(node.inputs, original.inputs, masks, strict=True)
             inputs = [self._masked(x, mask, neutral) if old in self._undefined else x for x, old, mask in operands]
@@ -87,11 +101,13 @@ class _Rewriter:
                 inputs[3] = self._hiding_queries(inputs[3], masks[0])
             return node.with_inputs(inputs)
         if computes_its_zeros(original):
-            # Flags that no product uses leave nothing undefined.
-            support = algebra.mapped(self._supports.of(original), lambda x: x if x.flags in self._used_flags else None)
+            support = self._widened(self._supports.of(original))
             if not algebra.is_within(demands.of(original), support):
                 return self._masked(node, support, 0)
         return node
+
+    def _widened(self, mask: Mask) -> Mask:
+        return algebra.mapped(mask, lambda literal: literal if literal.flags in self._used_flags else None)
 
     def _bias_of_queries(self, bias: Node, queries: Mask) -> Node:
         """Hide all keys from the other queries, since attention's kernels skip what is hidden."""
