@@ -157,7 +157,8 @@ def gemm_blockings(p: CpuGemmProblem, frozen_weights: bool) -> Iterator[Estimate
     """Yield a GEMM's blockings. A shared pack reads and writes B once, which costs nothing if B is frozen."""
     tile, phases = p.tile, math.prod(len(axis.phases) for axis in p.axes)
     # KC decides the order of additions. It ignores the M blocks, so a sample's result is the same in any batch.
-    fits = min(p.capacity(_PANEL_SHARE) // (p.taps * tile.nr), max(MAX_CHAIN // p.taps, tile.lanes))
+    chained_taps = math.prod(max(map(len, axis.phases)) for axis in p.axes)
+    fits = min(p.capacity(_PANEL_SHARE) // (p.taps * tile.nr), max(MAX_CHAIN // chained_taps, tile.lanes))
     kc = even_length(p.K, fits, tile.lanes if fits >= tile.lanes else 1)
 
     for panels in p.panel_counts():

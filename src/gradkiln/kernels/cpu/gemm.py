@@ -9,28 +9,49 @@ positions in the filter. A task owns a block of C, one M block by NC columns, an
 
 A tap is only an offset into packed A, whose elements are broadcast. A strided data gradient runs the last loop once for
 each phase (see `Axis`). The fused element-wise work, or epilogue, then runs over C while that is still in cache.
+The microkernel prefetches the next panel of B, the next block of the input, and the epilogue's operands.
 """
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelOp
-from gradkiln.kernels.cpu.block_grid import BlockGrid
+from gradkiln.kernels.cpu.block_grid import BlockGrid, WorkShare
 from gradkiln.kernels.cpu.blocking import Blocking
 from gradkiln.kernels.cpu.loop_nest import Region, sweep_columns
 from gradkiln.kernels.cpu.microkernel import Microkernel
 from gradkiln.kernels.cpu.pack_input import PackedInput
-from gradkiln.kernels.cpu.pack_weights import pack_panel
+from gradkiln.kernels.cpu.pack_weights import pack_panel, queue_panel
+from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.kernels.window_axes import taps_by_phase
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
-from gradkiln.loops.values import Value, shuffle
+from gradkiln.loops.values import Value, index_value, literal, select, shuffle
 from gradkiln.sizes.dims import typical
+
+
+def queue_epilogue(body: FusedBody, queue: PrefetchQueue, block: BlockGrid, corner: Position, share: WorkShare) -> None:
+    """Queue a share of what the epilogue will touch in the block of the result at `corner`."""
+    anchor, reductions, (*rows, width) = body.fusion.anchor, body.fusion.reductions, block.lengths
+    assert anchor is not None
+    body.given[anchor] = lambda at: literal(0, anchor.dtype, at[-1].lanes)
+    start, count = share.bounds(math.prod(rows))
+
+    def run(row: Index, column: Index) -> None:
+        along = zip(corner, (*unravel(start + row, rows), column.first_lane), block.sizes, strict=True)
+        *outer, first = ((origin + within).at_most(size - 1) for origin, within, size in along)
+        at = (*outer, first + lane(column.lanes))
+        body.store_members({x: body.member(x, at) for x in body.fusion.members if x not in reductions}, at)
+        for reduction in reductions:
+            body.term(reduction, at)
+
+    queue.add(run, count, width)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +127,11 @@ class CpuGemm(MBlockedOp):
         else:
             *group, m_block, n_block = k.parallel(*groups, m_blocks.grid.count, ceil_div(N, plan.nc))
         corner, first_panel = m_blocks.grid.corner(m_block), n_block * plan.panels
+        k_blocks, panels = ceil_div(source.shape[-1], plan.channels), ceil_div(N, tile.nr)
+        stop_panel, origin = (first_panel + plan.panels).at_most(panels), (*group, *m_blocks.result_corner(corner))
+        grid = BlockGrid(node.shape, (*(1 for _ in groups), *m_blocks.results.lengths, plan.nc // plan.k_lanes))
+        # With few channels, as in a stem, the microkernel's loop is too short to pace prefetches.
+        queue, prefetches = PrefetchQueue(body, node.dtype), plan.k_lanes == 1 and typical(plan.kc) >= tile.lanes
 
         packed = PackedInput.like(k, m_blocks, plan.channels, source, plan.k_lanes)
         results = k.scratch(node.dtype, m_blocks.results.volume * plan.nc)
@@ -130,26 +156,60 @@ class CpuGemm(MBlockedOp):
             assert own_panel is not None
             k.store(own_panel, ravel((tap, step, column), panel_shape), value)
 
-        for k_block in k.serial(0, ceil_div(source.shape[-1], plan.channels)):
+        def multiply(
+            k_block: Index, panel: Index, phase: Index, rows: list[Index], prefetch: Callable[[], None] | None
+        ) -> None:
+            points = [unravel(row, m_blocks.grid.lengths) for row in rows]
+            count = (K - k_block * plan.kc).at_most(plan.kc)
+            places = [m_blocks.result_row(point, unravel(phase, m_blocks.phase_counts)) for point in points]
+            left = (panel - first_panel) * tile.nr
+            sums = Microkernel(k, tile, results, [place * plan.nc + left for place in places])
+            for entry in k.serial(k.look_up(first_taps[:-1], phase), k.look_up(first_taps[1:], phase)):
+                shift, tap = k.look_up(tap_offsets, entry), k.look_up(tap_numbers, entry)
+                for step in tile.steps_calling(k, count, prefetch) if prefetch else tile.steps(k, count, K, plan.kc):
+                    factors = (a_element(point, shift, step) for point in points)
+                    sums.add_products(factors, partial(b_row, panel, tap, k_block, step))
+            sums.accumulate(k_block)
+
+        def read_source(at: Position) -> Value:
+            return body.value(source, (*group, *at))
+
+        def queue_next(k_block: Index, panel: Index) -> None:
+            """A worker mostly takes tasks in order, so the next M block is assumed to follow the last K block."""
+            share, next_k = WorkShare(panel - first_panel, plan.panels), (k_block + 1) % k_blocks
+            is_last = index_value(panel + 1).equals(index_value(stop_panel))
+            b_panel = select(is_last, index_value(first_panel), index_value(panel + 1)).as_index(0, panels - 1)
+            b_step = select(is_last, index_value(next_k), index_value(k_block)).as_index(0, k_blocks - 1) * plan.kc
+            if own_panel is None:
+                length = (K - b_step).at_most(plan.kc) * tile.nr
+
+                def in_panel(tap: Index, offset: Index) -> Value:
+                    return body.value(weights, (*group, b_panel, tap, b_step + offset // tile.nr, offset % tile.nr))
+
+                queue.add(in_panel, panel_shape[0], length)
+            else:
+                queue_panel(queue, body, weights, (*group, b_panel), (b_step, plan.kc), tile)
+            next_corner = m_blocks.grid.corner((m_block + (k_block + 1) // k_blocks) % m_blocks.grid.count)
+            top = next_k * plan.kc
+            packed.prefetch(queue, read_source, next_corner, top, (K - top).at_most(plan.kc), share)
+            with k.when(index_value(k_block).equals(k_blocks - 1)):
+                queue_epilogue(body, queue, grid, (*origin, n_block * plan.nc), share)
+
+        for k_block in k.serial(0, k_blocks):
             step_count = (K - k_block * plan.kc).at_most(plan.kc)
             for first, count in k.block(k_block, source.shape[-1], plan.channels):
-                packed.fill(lambda at: body.value(source, (*group, *at)), corner, first, count, tile.lanes)
-            for panel in k.serial(first_panel, (first_panel + plan.panels).at_most(ceil_div(N, tile.nr))):
+                packed.fill(read_source, corner, first, count, tile.lanes)
+            for panel in k.serial(first_panel, stop_panel):
                 if own_panel is not None:
                     for steps in k.block(k_block, K, plan.kc):
                         pack_panel(body, weights, (*group, panel), steps, tile, store_panel)
-                for phase in k.serial_outlined(0, len(phases)):
-                    for rows in tile.row_groups(k, m_blocks.grid.volume):
-                        points = [unravel(row, m_blocks.grid.lengths) for row in rows]
-                        places = [m_blocks.result_row(point, unravel(phase, m_blocks.phase_counts)) for point in points]
-                        left = (panel - first_panel) * tile.nr
-                        sums = Microkernel(k, tile, results, [place * plan.nc + left for place in places])
-                        for entry in k.serial(k.look_up(first_taps[:-1], phase), k.look_up(first_taps[1:], phase)):
-                            shift, tap = k.look_up(tap_offsets, entry), k.look_up(tap_numbers, entry)
-                            for step in tile.steps(k, step_count, K, plan.kc):
-                                factors = (a_element(point, shift, step) for point in points)
-                                sums.add_products(factors, partial(b_row, panel, tap, k_block, step))
-                        sums.accumulate(k_block)
+                if prefetches:
+                    queue_next(k_block, panel)
+                calls = (Index(m_blocks.grid.volume // tile.mr * len(tap_numbers)), step_count // tile.steps_per_call)
+                for _, prefetch in queue.outlined_loop(Index(1), *calls):
+                    for phase in k.serial(0, len(phases)):
+                        for rows in tile.row_groups(k, m_blocks.grid.volume):
+                            is_paced = prefetches and len(rows) == tile.mr
+                            multiply(k_block, panel, phase, rows, prefetch if is_paced else None)
 
-        grid = BlockGrid(node.shape, (*(1 for _ in groups), *m_blocks.results.lengths, plan.nc // plan.k_lanes))
-        self.finish(body, results, grid, (*group, *m_blocks.result_corner(corner)), n_block, slot=m_block)
+        self.finish(body, results, grid, origin, n_block, slot=m_block)

@@ -14,7 +14,7 @@ from functools import cached_property, partial
 
 from gradkiln._dtypes import DType, Shape, int64
 from gradkiln.graph.node import Node, Reader
-from gradkiln.kernels.cpu.block_grid import BlockGrid
+from gradkiln.kernels.cpu.block_grid import WHOLE, BlockGrid, WorkShare
 from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.window_axes import Axes, Axis, Tap
 from gradkiln.loops.builder import Builder
@@ -181,16 +181,25 @@ class PackedInput:
             for slots, sources in self.positions_inside(corner, axis + 1):
                 yield (slot, *slots), (source, *sources)
 
-    def prefetch(self, queue: PrefetchQueue, read: Reader, corner: Position, first: Index, channels: IndexLike) -> None:
-        """Queue the memory that `fill` will read. Only a block that is contiguous along the channels is prefetched."""
+    def prefetch(
+        self,
+        queue: PrefetchQueue,
+        read: Reader,
+        corner: Position,
+        first: Index,
+        channels: IndexLike,
+        share: WorkShare = WHOLE,
+    ) -> None:
+        """Queue a share of the memory that `fill` will read, if that is contiguous along the channels."""
         *extents, _ = self._extents
+        skipped, count = share.bounds(math.prod(extents))
 
         def access(position: Index, channel: Index) -> Value:
-            along = zip(self._spans, corner, unravel(position, extents), strict=True)
+            along = zip(self._spans, corner, unravel(skipped + position, extents), strict=True)
             return read((*(x.source(start, slot).clamp(x.axis.source) for x, start, slot in along), first + channel))
 
         if self._order[-1] == len(extents):
-            queue.add(access, math.prod(extents), channels)
+            queue.add(access, count, channels)
 
     def offset_of_point(self, point: Position) -> Index:
         return dot(list(map(Span.slot_of_point, self._spans, point)), self._strides)

@@ -7,12 +7,13 @@ from functools import partial
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.algorithms import KernelOp
-from gradkiln.kernels.cpu.block_grid import COPY_TASK_ELEMENTS, even_length
+from gradkiln.kernels.cpu.block_grid import COPY_TASK_ELEMENTS, WHOLE, WorkShare, even_length
 from gradkiln.kernels.cpu.microkernel import RegisterTile
+from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.cpu.transpose import read_transposed
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import Index, IndexLike, Position, as_index, ceil_div, ravel, unravel
+from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, lane, ravel, unravel
 from gradkiln.loops.values import Value, index_value
 from gradkiln.sizes.dims import typical
 
@@ -61,6 +62,34 @@ def pack_panel(
 
             for column, step, value in read_transposed(k, whole_vectors, kc, tile.lanes, along_k):
                 store(tap, step, column, value)
+
+
+def queue_panel(
+    queue: PrefetchQueue,
+    body: FusedBody,
+    weights: Node,
+    where: Position,
+    steps: tuple[Index, int],
+    tile: RegisterTile,
+    share: WorkShare = WHOLE,
+) -> None:
+    """Queue a share of the memory that `pack_panel` will read, in runs that follow the layout of the weights."""
+    (*group, panel), (first_step, kc), shape = where, steps, weights.shape
+    kernel = shape[len(group) : -2]
+    corner = (*group, *(ZERO for _ in kernel), first_step, panel * tile.nr)
+    extents, order = (*(1 for _ in group), *kernel, kc, tile.nr), [x for x in weights.layout if x >= len(group)]
+    # A run takes the inner one of K and N, and any taps inside that.
+    cut = max(order.index(len(shape) - 2), order.index(len(shape) - 1))
+    outer, inner = ([extents[axis] for axis in part] for part in (order[:cut], order[cut:]))
+    start, count = share.bounds(math.prod(outer))
+
+    def read(run: Index, offset: Index) -> Value:
+        within = dict(zip(order, (*unravel(start + run, outer), *unravel(offset.first_lane, inner)), strict=True))
+        at = [(first + within.get(axis, 0)).at_most(shape[axis] - 1) for axis, first in enumerate(corner)]
+        at[weights.innermost or 0] += lane(offset.lanes)
+        return body.value(weights, tuple(at))
+
+    queue.add(read, count, math.prod(inner))
 
 
 @dataclass(frozen=True, kw_only=True)

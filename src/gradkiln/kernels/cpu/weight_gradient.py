@@ -5,8 +5,7 @@ for each tap and each of the K input channels. A task owns a block of C, (taps *
 For each of those it packs A once for all taps, packs B into panels of NR columns, and runs the microkernel with one
 position as a step. Each share, or split, leaves a partial C. A later kernel adds these in a fixed order.
 
-With a single tap, each packed element is used so few times that memory would limit the speed. The microkernel then
-prefetches the next M block.
+The microkernel prefetches the next M block, or else the packing would wait for memory.
 """
 
 from collections.abc import Iterator
@@ -115,7 +114,7 @@ class CpuWeightGradient(SplitSumOp):
                         value = k.padded(partial(body.value, upstream), at, upstream.shape, 0)
                         point = ravel(within, m_blocks.grid.lengths)
                         k.store(panels, in_panels(column // tile.nr, point, column % tile.nr), value)
-            if len(taps) == 1:
+            if plan.k_lanes == 1:
                 queue_block(m_blocks.grid.corner(following))
             calls = Index(ceil_div(row_count, tile.mr) * (points // tile.steps_per_call))
             for panel, prefetch in queue.outlined_loop(plan.panels_in(n_block, N), calls):

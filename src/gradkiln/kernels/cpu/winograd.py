@@ -10,16 +10,16 @@ The data gradient is the same with flipped filters. The weight gradient transfor
 tiles, sums (K, tiles) times (tiles, N) at every place, split as in `weight_gradient.py`, and transforms that to 3 x 3.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from gradkiln.graph.node import Node
 from gradkiln.kernels.cpu.block_grid import BlockGrid, WorkShare
-from gradkiln.kernels.cpu.gemm import MBlockedOp
+from gradkiln.kernels.cpu.gemm import MBlockedOp, queue_epilogue
 from gradkiln.kernels.cpu.loop_nest import Region, sweep_columns
 from gradkiln.kernels.cpu.pack_input import MBlocks
+from gradkiln.kernels.cpu.pack_weights import queue_panel
 from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.cpu.weight_gradient import SplitSumOp
 from gradkiln.kernels.cpu.winograd_operands import Filters, Matrices, Patches
@@ -28,29 +28,9 @@ from gradkiln.kernels.domain import constant_reader
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.kernels.window_axes import Axis
 from gradkiln.loops.builder import CACHE_LINE, Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
-from gradkiln.loops.values import Value, index_value, literal
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel
+from gradkiln.loops.values import Value, index_value
 from gradkiln.sizes.dims import typical
-
-
-def _queue_epilogue(
-    body: FusedBody, queue: PrefetchQueue, block: BlockGrid, corner: Position, share: WorkShare
-) -> None:
-    """Queue a share of what the epilogue will touch in the block of the result at `corner`."""
-    anchor, reductions, (*rows, width) = body.fusion.anchor, body.fusion.reductions, block.lengths
-    assert anchor is not None
-    body.given[anchor] = lambda at: literal(0, anchor.dtype, at[-1].lanes)
-    start, count = share.bounds(math.prod(rows))
-
-    def run(row: Index, column: Index) -> None:
-        along = zip(corner, (*unravel(start + row, rows), column.first_lane), block.sizes, strict=True)
-        *outer, first = ((origin + within).at_most(size - 1) for origin, within, size in along)
-        at = (*outer, first + lane(column.lanes))
-        body.store_members({x: body.member(x, at) for x in body.fusion.members if x not in reductions}, at)
-        for reduction in reductions:
-            body.term(reduction, at)
-
-    queue.add(run, count, width)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,13 +87,14 @@ class _GemmTask:
         corner = self._grid.corner((self._m_block + (k_block + 1) // k_blocks) % self._grid.count)
         self._patches.queue(self._queue, self._group, corner, (k_block + 1) % k_blocks, share)
         if self._own_panel:
-            following = (self._group, self._n_block * plan.panels + panel, (k_block + 1) % k_blocks)
-            self._filters.queue(self._queue, following, WorkShare(place, places))
+            where = (self._group, self._n_block * plan.panels + panel)
+            steps = ((k_block + 1) % k_blocks * plan.kc, plan.kc)
+            queue_panel(self._queue, self._body, self._weights, where, steps, plan.tile, WorkShare(place, places))
         with self._k.when(index_value(k_block).equals(k_blocks - 1)):
             batch, *tiles = self._grid.lengths
             block = BlockGrid(self._node.shape, (1, batch, *(n * self._scheme.outputs for n in tiles), plan.nc))
             origin = (self._group, *self._in_result(self._corner), self._n_block * plan.nc)
-            _queue_epilogue(self._body, self._queue, block, origin, share)
+            queue_epilogue(self._body, self._queue, block, origin, share)
 
     def _weight(self, k_block: Index, panel: Index, place: Index, step: Index, column: Index) -> Value:
         if self._own_panel:
@@ -227,7 +208,7 @@ class WinogradWeightGradient(SplitSumOp):
                     patches.queue(queue, group, following, k_block, share)
                     tiles.queue(queue, group, following, n_block, share)
                 with k.when(is_last):
-                    _queue_epilogue(body, queue, block, (*origin, n_block * plan.nc), share)
+                    queue_epilogue(body, queue, block, (*origin, n_block * plan.nc), share)
                 multiply(place)
 
         results = k.scratch(node.dtype, block.volume)

@@ -16,7 +16,7 @@ from gradkiln.kernels.cpu.prefetch_queue import PrefetchQueue
 from gradkiln.kernels.cpu.winograd_transforms import PatchReader, PatchWriter, Transform, Transform2d, WinogradScheme
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import CACHE_LINE, Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
+from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel
 from gradkiln.loops.values import Value
 
 _TRANSFORM_KC = 32  # A task transforms this many K steps of a panel of shared weights, which keeps its scratch small.
@@ -82,16 +82,13 @@ class Patches:
 
     def queue(self, queue: PrefetchQueue, group: Index, corner: Position, block: Index, share: WorkShare) -> None:
         """Queue a share of what `transform` will read."""
-        spans, last_channel = self._m_blocks.spans, self._image.shape[-1] - 1
-        start, count = share.bounds(self._m_blocks.packed_positions)
+        first = block * self._channels
+        count = (self._image.shape[-1] - first).at_most(self._channels)
 
-        def read(number: Index, channel: Index) -> Value:
-            along = zip(spans, corner, unravel(start + number, [span.extent for span in spans]), strict=True)
-            at = (span.source(first, slot).clamp(span.axis.source) for span, first, slot in along)
-            first = (block * self._channels + channel.first_lane).at_most(last_channel)
-            return self._body.value(self._image, (group, *at, first + lane(channel.lanes)))
+        def read(at: Position) -> Value:
+            return self._body.value(self._image, (group, *at))
 
-        queue.add(read, count, self._channels)
+        self._packed.prefetch(queue, read, corner, first, count, share)
 
 
 @dataclass
@@ -123,23 +120,6 @@ class Filters:
         for step in k.serial(0, (weights.shape[-2] - k_block * self.kc).at_most(self.kc)):
             for column in k.vectors(tile.nr, tile.lanes):
                 square.apply(self.scheme.of_weights, 3, partial(read, step, column), to(step, column))
-
-    def queue(self, queue: PrefetchQueue, where: Position, share: WorkShare) -> None:
-        """Queue a share of what `transform` will read, in runs that follow the weights' layout."""
-        (group, panel, k_block), shape = where, self.weights.shape
-        corner, extents = (group, ZERO, ZERO, k_block * self.kc, panel * self.tile.nr), (1, 3, 3, self.kc, self.tile.nr)
-        order = [axis for axis in self.weights.layout if axis]
-        cut = max(order.index(3), order.index(4))  # A run takes the inner one of K and N, and any taps inside that.
-        outer, inner = ([extents[axis] for axis in part] for part in (order[:cut], order[cut:]))
-        start, count = share.bounds(math.prod(outer))
-
-        def read(run: Index, offset: Index) -> Value:
-            within = dict(zip(order, (*unravel(start + run, outer), *unravel(offset.first_lane, inner)), strict=True))
-            at = [(first + within.get(axis, 0)).at_most(shape[axis] - 1) for axis, first in enumerate(corner)]
-            at[order[-1]] += lane(offset.lanes)
-            return self.body.value(self.weights, tuple(at))
-
-        queue.add(read, count, math.prod(inner))
 
 
 @dataclass(frozen=True, kw_only=True)
