@@ -207,12 +207,17 @@ class _StripTask:
                         self._multiply(stage, number, strip_top, strip * op.strip_rows, rows, c_row)
                     with k.when(is_last):
                         for row in k.serial(0, rows):
-                            self._body.given[self._anchor] = partial(self._result, strip_top + row, c_row + row)
-                            yield self.position(block, strip_top + row)
+                            yield self._finished_row(strip_top + row, c_row + row)
 
-    def _result(self, place: Index, c_row: Index, at: Position) -> Value:
-        sums = self._k.load(self._c, c_row * self._plan.nc + at[-1] - self.columns(self.block)[0])
-        return select(self._op.is_in_use(self._node, self._body, place), sums, 0)
+    def _finished_row(self, place: Index, c_row: Index) -> Position:
+        """Let the epilogue read a row of C, which is zero if it was skipped, and return its position."""
+        k, start, (first, _) = self._k, c_row * self._plan.nc, self.columns(self.block)
+        if self._op.counts == "rows":
+            with k.when(~self._op.is_in_use(self._node, self._body, place)):
+                for column in k.vectors(self._plan.nc, self._tile.lanes):
+                    k.store(self._c, start + column, literal(0, self._node.dtype))
+        self._body.given[self._anchor] = lambda at: k.load(self._c, start + at[-1] - first)
+        return self.position(self.block, place)
 
     def _a_at(self, block: _Block, place: Index, term: Index) -> Value:
         if not self._op.column_major:
