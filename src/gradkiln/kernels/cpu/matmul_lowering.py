@@ -10,17 +10,15 @@ from gradkiln.kernels.cpu.gate_gemm import CpuGateGemm, block_gates
 from gradkiln.kernels.cpu.gemm import CpuGemm
 from gradkiln.kernels.cpu.pack_weights import pack
 from gradkiln.kernels.cpu.processor import Processor
-from gradkiln.kernels.cpu.strip_blocking import strip_blockings
-from gradkiln.kernels.cpu.strip_gemm import StripGemm
+from gradkiln.kernels.cpu.strip_lowering import gemm_in_strips, suits_strips
 from gradkiln.kernels.cpu.variants import Option, fastest, options
 from gradkiln.kernels.cpu.weight_gradient import CpuWeightGradient
 from gradkiln.kernels.implicit_gemm import label_and_flops, ragged_count, sum_splits
 from gradkiln.kernels.window_axes import Axes, Axis
-from gradkiln.ops import elementwise as ew
 from gradkiln.ops.gates import Gates
 from gradkiln.ops.ragged import RaggedMatmul
-from gradkiln.ops.views import Permute, Reshape, embed, expand, reshape, swap_axes, take_range
-from gradkiln.sizes.dims import is_one, typical, varies_widely
+from gradkiln.ops.views import embed, expand, reshape, swap_axes, take_range
+from gradkiln.sizes.dims import typical, varies_widely
 
 # Split-K is preferred if K is at least this long, and this many times both M and N. C then has few blocks to give to
 # the cores, and is so small beside the operands that writing and rereading a partial C for each split costs little.
@@ -44,8 +42,8 @@ def gemm(
 ) -> Node:
     """Multiply `source` of (*groups, *axes, K) by `weights` of (*groups, *kernel, K, N), or take a faster other way."""
     groups, (K, N) = source.shape[: -len(axes) - 1], weights.shape[-2:]
-    if isinstance(node.op, RaggedMatmul) or _suits_strips(source, axes):
-        return _in_strips(processor, node, source, weights, len(groups), frozen, layout)
+    if isinstance(node.op, RaggedMatmul) or suits_strips(source, axes):
+        return gemm_in_strips(processor, node, source, weights, axes, frozen, layout)
     problem = CpuGemmProblem(math.prod(groups), axes, K, N, node.dtype, processor).with_k_lanes()
     if problem.k_lanes > 1:
         source, weights = (_padded(x, axis, problem.K * problem.k_lanes) for x, axis in ((source, -1), (weights, -2)))
@@ -60,43 +58,6 @@ def gemm(
         return Node(kernel_op, [source, b], (*groups, *(axis.size for axis in axes), N), node.dtype)
 
     return fastest([*options(build, gemm_blockings, problem, frozen), *others])
-
-
-def _in_strips(
-    processor: Processor, node: Node, source: Node, weights: Node, group_rank: int, frozen: bool, layout: Order | None
-) -> Node:
-    (K, N), groups, rows = weights.shape[-2:], source.shape[:group_rank], source.shape[group_rank:-1]
-    problem = CpuGemmProblem(math.prod(groups), (Axis.plain(math.prod(rows)),), K, N, node.dtype, processor)
-    counts, count = node.op.counts if isinstance(node.op, RaggedMatmul) else None, ragged_count(node)
-    column_major = counts != "rows" and _laid_out(source).innermost in range(group_rank, len(source.shape) - 1)
-
-    def build(blocking: Blocking, is_used: int) -> Node:
-        b = weights
-        if blocking.shared_pack:
-            # The GEMM rounds the count of terms up to a whole vector, so the zeros that fill that are packed too.
-            needed = [ew.add(count[0], blocking.tile.lanes)] if counts == "terms" else []
-            b = pack(weights, group_rank, blocking.tile, *needed, is_used=1 if frozen else is_used)
-        settings = {"group_rank": group_rank, "column_major": column_major, **label_and_flops(node)}
-        kernel_op = StripGemm(blocking=blocking, counts=counts, layout=layout, **settings)
-        return Node(kernel_op, [source, b, *count], (*groups, *rows, N), node.dtype)
-
-    return fastest(options(build, strip_blockings, problem, frozen, column_major))
-
-
-def _suits_strips(source: Node, axes: Axes) -> bool:
-    """Return whether there is no window, and numbering the rows in one sequence keeps A's loads contiguous."""
-    row_axes = range(len(source.shape) - 1)[-len(axes) :]
-    has_one_long_axis = sum(not is_one(axis.size) for axis in axes) <= 1
-    is_plain = all(axis == Axis.plain(axis.size) for axis in axes)
-    return is_plain and (has_one_long_axis or _laid_out(source).innermost not in row_axes)
-
-
-def _laid_out(x: Node) -> Node:
-    """Return a view with the layout that it will be assigned. The views that a lowering has just made have none yet."""
-    if not isinstance(x.op, Permute | Reshape):
-        return x
-    view = x.with_inputs([_laid_out(x.inputs[0])])
-    return Node(x.op, view.inputs, x.shape, x.dtype, x.op.order(view))
 
 
 def weight_gradient(

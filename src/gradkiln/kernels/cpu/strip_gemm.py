@@ -30,8 +30,8 @@ from gradkiln.kernels.implicit_gemm import RaggedGemm
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, unravel
 from gradkiln.loops.values import Value, index_value, literal, select
-from gradkiln.ops.views import Permute, Reshape
-from gradkiln.sizes.dims import is_one, known_divisor, typical
+from gradkiln.ops.views import Permute, Reshape, Slice
+from gradkiln.sizes.dims import known_divisor, typical
 
 _MIN_STRIP_CYCLES = 6000  # A strip takes more rows until it has this much work, which hides the cost of starting it.
 _MAX_STRIP_TILES = 8
@@ -111,7 +111,7 @@ def _either(condition: Value, chosen: Index, otherwise: Index, size: int) -> Ind
 
 
 def _is_stored(node: Node, body: FusedBody) -> bool:
-    while node not in body.fusion.reads and isinstance(node.op, Permute | Reshape):
+    while node not in body.fusion.reads and isinstance(node.op, Permute | Reshape | Slice):
         node = node.inputs[0]
     return node in body.fusion.reads
 
@@ -223,8 +223,7 @@ class _StripTask:
         if not self._op.column_major:
             return self._body.value(self._a, (*self.position(block, place), term))
         # Clamping or dividing a vector of places would turn its load into a gather.
-        row = (ZERO if is_one(size) else place for size in self._m_shape)
-        return self._body.value(self._a, (*block.group, *row, term))
+        return self._body.value(self._a, (*block.group, place, term))
 
     def _in_packed_a(self, row: Index, step: Index) -> Index:
         return step * self._op.band_rows + row if self._op.column_major else row * self._plan.kc + step
