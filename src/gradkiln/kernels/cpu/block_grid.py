@@ -9,7 +9,7 @@ from functools import cached_property
 
 from gradkiln._dtypes import Shape
 from gradkiln.loops.builder import Builder
-from gradkiln.loops.index import ZERO, Index, Position, ceil_div, unravel
+from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, unravel
 from gradkiln.sizes.dims import is_dynamic, larger, smaller
 
 COPY_TASK_ELEMENTS = 16384  # A task that only moves data takes about this many elements, to amortise its dispatch.
@@ -34,9 +34,9 @@ class WorkShare:
         each = ceil_div(total, self.count)
         return k.serial(self.number * each, (self.number * each + each).at_most(total))
 
-    def bounds(self, total: int) -> tuple[Index, Index]:
+    def bounds(self, total: IndexLike) -> tuple[Index, Index]:
         """Return where the part starts, and its length. The last parts may be empty."""
-        each = ceil_div(total, self.count)
+        each = ceil_div(as_index(total).high, self.count)
         return self.number * each, (total - self.number * each).at_least(0).at_most(each)
 
 

@@ -19,6 +19,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gradkiln.graph.node import Node
+from gradkiln.kernels.cpu.block_grid import WorkShare
 from gradkiln.kernels.cpu.blocking import Blocking
 from gradkiln.kernels.cpu.loop_nest import Region, sweep_columns
 from gradkiln.kernels.cpu.microkernel import Microkernel
@@ -302,35 +303,30 @@ class _StripTask:
         first = _either(stays, stage.first // kc, following.first // kc, ceil_div(self._K, kc)) * kc
         rows, steps = (self._M - top).at_most(op.band_rows), (self._K - first).at_most(kc)
         if op.column_major:
-            start, count = _share(strip, op.band_rows // op.strip_rows, steps)
+            start, count = WorkShare(strip, op.band_rows // op.strip_rows).bounds(steps)
             self._queue.add(lambda step, row: self._a_at(block, top + row, first + start + step), count, rows)
         else:
             self._queue.add(lambda row, step: self._a_at(block, top + row, first + step), rows, steps)
 
     def _queue_b(self, stage: _Stage, strips_left: Index) -> None:
         op, nr, (left, width) = self._op, self._tile.nr, self.columns(stage.block)
-        shares = min(typical(op.block_bands) * op.band_rows // op.strip_rows, _B_PREFETCH_STRIPS)
+        strips = typical(op.block_bands) * op.band_rows // op.strip_rows
+        share = WorkShare(strips_left, min(strips, _B_PREFETCH_STRIPS))
 
         def b_at(step: Index, column: Index) -> Value:
             taps = (ZERO for _ in self._m_shape)
             return self._body.value(self._b, (*stage.block.group, *taps, stage.first + step, left + column))
 
         if self._packed_b is None:
-            start, count = _share(strips_left, shares, stage.steps)
+            start, count = share.bounds(stage.steps)
 
             def in_panel(panel: Index, offset: Index) -> Value:
                 return self._b_at(stage, panel, start + offset // nr, offset % nr)
 
             self._queue.add(in_panel, self._panels(stage.block), count * nr)
         elif self._b.innermost == len(self._b.shape) - 2:
-            start, count = _share(strips_left, shares, as_index(width))
+            start, count = share.bounds(width)
             self._queue.add(lambda column, step: b_at(step, start + column), count, stage.steps)
         else:
-            start, count = _share(strips_left, shares, stage.steps)
+            start, count = share.bounds(stage.steps)
             self._queue.add(lambda step, column: b_at(start + step, column), count, width)
-
-
-def _share(number: Index, shares: int, total: Index) -> tuple[Index, Index]:
-    """Return the start and length of one of several shares of `total`. Later numbers get nothing."""
-    each = ceil_div(total.high, shares)
-    return number * each, (total - number * each).at_least(0).at_most(each)
