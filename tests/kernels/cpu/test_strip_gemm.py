@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from oracle import compare, normal, sample
+from resized import compare_at_sizes
 
 from gradkiln.compiler.passes import skip_rows
 
@@ -28,3 +29,17 @@ def test_a_pointwise_convolution_with_a_prologue_and_sums(groups):
         return y - y.mean((0, 2, 3), keepdim=True)
 
     compare(layer, normal(5, 13, 17, 72), normal(150, 72 // groups, 1, 1, seed=1), eager=False)
+
+
+STRIDED = [((2, 2), (0, 0), 1), ((3, 1), (0, 0), 2), ((2, 2), (0, 1), 1), ((1, 2), (0, 0), 1), ((2, 2), (2, 2), 3)]
+
+
+@pytest.mark.parametrize(("stride", "padding", "groups"), sample(STRIDED, 5))
+def test_strided_pointwise_convolutions(stride, padding, groups):
+    def layer(api, x, weight):
+        return api.F.conv2d(x.permute(0, 3, 1, 2), weight, None, stride, padding, 1, groups)
+
+    arrays = normal(3, 8, 7, 24), normal(18, 24 // groups, 1, 1, seed=1)
+    compare(layer, *arrays, eager=False)
+    if groups > 1:
+        compare_at_sizes(layer, arrays, [{0: 0, 1: 1, 2: 2}], [(3, 8, 7), (1, 1, 1), (2, 31, 2), (9, 4, 40)])
