@@ -10,6 +10,7 @@ from gradkiln._dtypes import Array, float64
 from gradkiln.graph.node import AlongAxes, AlongAxis, Node
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.batch_split import split_as
+from gradkiln.ops.concatenation import Concatenate, concatenate
 from gradkiln.ops.constants import fill
 from gradkiln.ops.reduction import count, kept_shape, reduce
 from gradkiln.ops.tables import Table
@@ -17,9 +18,17 @@ from gradkiln.ops.views import expand, reshape
 from gradkiln.sizes.dims import is_one
 
 
-def _wide_mean(x: Node, axes: Sequence[int]) -> Node:
+def _wide_mean(x: Node, axes: Sequence[int], power: int = 1) -> Node:
+    """Return the mean of a power of `x`, in float64."""
     size = count(x, axes)
-    return ew.mul(reduce("sum", ew.cast(x, float64), axes), 1 / size if size else np.nan)
+    return ew.mul(_wide_sum(x, axes, power), 1 / size if size else np.nan)
+
+
+def _wide_sum(x: Node, axes: Sequence[int], power: int) -> Node:
+    if isinstance(x.op, Concatenate) and 0 in axes and x.op.axis not in axes:
+        # Over a batch, the kernel that makes a part can sum it, and only once, however many concatenations it is in.
+        return concatenate([_wide_sum(part, axes, power) for part in x.inputs], x.op.axis)
+    return reduce("sum", ew.repeated_product(ew.cast(x, float64), power), axes)
 
 
 class Mean(AlongAxes):
@@ -50,12 +59,12 @@ class Variance(AlongAxes):
         return [ew.mul(ew.sub(x, moments(x, self.axes)[0]), ew.div(dy, count(x, self.axes) / 2))]
 
     def decompose(self, node: Node) -> Node | None:
-        x = ew.cast(node.inputs[0], float64)
+        (x,) = node.inputs
         mean = _wide_mean(x, self.axes)
         if node.dtype == float64:
-            return _wide_mean(ew.power(ew.sub(x, mean), 2), self.axes)
+            return _wide_mean(ew.sub(x, mean), self.axes, 2)
         # Squares of float32 are exact in float64, so E[x²] - E[x]² is accurate, and its one pass fits in an epilogue.
-        difference = ew.sub(_wide_mean(ew.mul(x, x), self.axes), ew.mul(mean, mean))
+        difference = ew.sub(_wide_mean(x, self.axes, 2), ew.mul(mean, mean))
         return ew.cast(ew.relu(difference), node.dtype)
 
 

@@ -1,9 +1,11 @@
 """The fusions, each shown by counting kernels."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from oracle import agree, cross_entropy, normal, twins
+from oracle import OURS, agree, compare, cross_entropy, normal, twins
 
 import gradkiln as gk
 from gradkiln import nn, optim
@@ -91,3 +93,12 @@ def test_training_fuses_statistics_and_updates_into_the_contractions():
     assert "convolution_weight_gradient+multiply_add" in names
     # With AVX2's narrow tiles, a wider layer stages its input so often that storing the activation is cheaper.
     assert "relu" not in training_kernels(32)
+
+
+def test_batch_norm_of_a_concatenation_takes_its_statistics_from_the_parts():
+    def block(api, x, weight):
+        y = api.F.conv2d(x, weight, padding=1)
+        return api.F.batch_norm(api.lib.cat([x, y], 1), None, None, training=True)
+
+    compare(block, IMAGES, normal(5, 8, 3, 3), eager=False)
+    assert "convolution+sum" in kernels(partial(block, OURS), IMAGES, normal(5, 8, 3, 3))
