@@ -7,10 +7,12 @@ from functools import partial
 from gradkiln._dtypes import Shape
 from gradkiln.graph.node import AxisMap, Node, Operator, Order, Reader
 from gradkiln.graph.recurrence import LoopStep
+from gradkiln.kernels.stored_parts import StoredParts
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, dense_strides, dot
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value
+from gradkiln.ops.concatenation import Concatenate
 from gradkiln.ops.reduction import Reduce
 from gradkiln.ops.tapes import FinishedTape, Slot
 
@@ -87,7 +89,10 @@ class FusedBody:
         self.given: dict[Node, Reader] = {}
         # The members that `store_members` writes past the caches.
         self.uncached: Container[Node] = ()
+        # Whether the device can pick one of a kernel's arguments by a number that it has computed.
+        self.indexes_arguments = False
         self._overwrites, self._ops = overwrites, ops
+        self._stored_parts: dict[Node, StoredParts | None] = {}
 
     def buffer(self, node: Node) -> Buffer:
         # An output and the input that it overwrites are one argument, so that arguments never overlap.
@@ -112,6 +117,11 @@ class FusedBody:
             return self.k.load(self.buffer(node), self._offset(node, at))
         if node in self.fusion.folds:
             return self.value(self.fusion.folds[node], (ZERO, *at))
+        if self.indexes_arguments and isinstance(node.op, Concatenate):
+            if node not in self._stored_parts:
+                self._stored_parts[node] = StoredParts.of(node, self.fusion.reads)
+            if (parts := self._stored_parts[node]) and (value := parts.load(self.k, at, self.buffer)):
+                return value
         return self._ops.get(node, node.op).body(self.k, node, at, self.readers(node))
 
     def _offset(self, node: Node, at: Position) -> Index:

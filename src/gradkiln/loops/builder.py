@@ -35,6 +35,11 @@ class Builder:
         self.kernel.arguments.append(Buffer(dtype, "argument"))
         return self.kernel.arguments[-1]
 
+    def one_of(self, arguments: Sequence[Buffer], which: Index) -> Buffer:
+        """Return `arguments[which]`, for reading. Only CPUs, whose arguments are in a table, can do this."""
+        number = self.look_up(list(map(self.kernel.arguments.index, arguments)), which)
+        return Buffer(arguments[0].dtype, "argument", choices=tuple(arguments), chosen=number)
+
     def scratch(self, dtype: DType, count: int) -> Buffer:
         """Allocate uninitialised memory that is private to a task."""
         buffer = Buffer(dtype, "scratch", byte_offset=self.kernel.scratch_bytes)

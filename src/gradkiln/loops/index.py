@@ -64,7 +64,7 @@ def _forget(atoms: dict[Hashable, weakref.ref[Atom]], key: Hashable, dead: weakr
 class Index:
     """`constant + sum(coefficient * atom)`, which lies in `low..high`. Division rounds down, as in Python."""
 
-    __slots__ = ("_key", "constant", "high", "lanes", "low", "terms")
+    __slots__ = ("_hash", "_key", "constant", "high", "lanes", "low", "terms")
 
     def __init__(self, constant: int = 0, terms: dict[Atom, int] | None = None) -> None:
         self.constant = low = high = constant
@@ -82,6 +82,7 @@ class Index:
                 lanes = atom.lanes
         self.low, self.high, self.lanes = low, high, lanes
         self._key: tuple[int, frozenset[tuple[Atom, int]]] | None = None
+        self._hash = 0
 
     @property
     def key(self) -> tuple[int, frozenset[tuple[Atom, int]]]:
@@ -94,7 +95,9 @@ class Index:
         return Index(atom.low) if atom.low == atom.high else Index(0, {atom: 1})
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        if not self._hash:
+            self._hash = hash(self.key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms

@@ -14,13 +14,16 @@ from gradkiln.loops.values import Value
 class Buffer:
     """Flat memory: an argument of the kernel, a part of its worker's scratch, a constant table, or its size table.
 
-    A GPU has local memory, which the threads of a task share, in place of scratch.
+    A GPU has local memory, which the threads of a task share, in place of scratch. On a CPU, a buffer may stand for one
+    of the arguments `choices`, which the kernel only reads: the one whose number among all arguments is `chosen`.
     """
 
     dtype: DType
     space: Literal["argument", "scratch", "local", "table", "sizes"]
     byte_offset: int = 0
     contents: tuple[int, ...] = ()
+    choices: tuple[Buffer, ...] = ()
+    chosen: Index | None = None
 
 
 @dataclass(eq=False)

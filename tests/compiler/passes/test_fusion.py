@@ -102,3 +102,36 @@ def test_batch_norm_of_a_concatenation_takes_its_statistics_from_the_parts():
 
     compare(block, IMAGES, normal(5, 8, 3, 3), eager=False)
     assert "convolution+sum" in kernels(partial(block, OURS), IMAGES, normal(5, 8, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("axis", "lengths", "order"),
+    [
+        (1, [64, 32, 16, 48, *[16] * 7], (0, 2, 3, 1)),
+        (1, [6, 3, 9, 3], (0, 1, 2, 3)),
+        (0, [2, 4, 2, 6], (0, 2, 3, 1)),
+        (3, [20, 4, 8, 12], (0, 1, 2, 3)),
+    ],
+)
+def test_many_stored_parts_are_read_as_their_concatenation(axis, lengths, order):
+    shapes = [[length if x == axis else size for x, size in enumerate((2, 16, 3, 19))] for length in lengths]
+    parts = [normal(*(shape[x] for x in order)) + number for number, shape in enumerate(shapes)]
+    back, weight = tuple(np.argsort(order).tolist()), normal(5, sum(lengths) if axis == 1 else 16, 3, 3) / 10
+
+    def readers(lib, weight, *parts):
+        whole = lib.cat([part.permute(back) for part in parts], axis)
+        return whole.sum((0, 2, 3)), whole.permute(order) * 2, lib.nn.functional.conv2d(whole, weight, padding=1)
+
+    found = gk.compile(lambda *arrays: readers(gk, *arrays))(weight, *parts)
+    for ours, theirs in zip(found, readers(torch, *map(torch.from_numpy, (weight, *parts))), strict=True):
+        agree(ours, theirs)
+
+
+def test_code_does_not_grow_with_the_parts_of_a_concatenation():
+    def branches(count):
+        function = gk.compile(lambda *parts: gk.cat(parts, 1).exp())
+        parts = [normal(8, 32) for _ in range(count)]
+        (launch,) = function._function.prepare("call", tuple(parts), {}).program._schedule.launches
+        return launch.source.count("br i1")
+
+    assert branches(4) == branches(12)

@@ -317,6 +317,9 @@ class _LlvmRenderer:
                 contents = f"[{len(buffer.contents)} x {element}] [{_numbers(buffer.contents, element)}]"
                 self._globals.append(f"{name} = private unnamed_addr constant {contents}")
             return self._tables[key]
+        if buffer.chosen is not None:
+            place = self._body.pure(f"getelementptr ptr, ptr %args, i64 {self._index(buffer.chosen)}")
+            return self._body.load(f"load ptr, ptr {place}", buffer)
         if buffer not in self._buffers:
             self._buffers[buffer] = self._name("%s")
         return self._buffers[buffer]
@@ -470,7 +473,7 @@ class _LlvmRenderer:
         kinds = {name: _type(x.dtype, x.lanes) if isinstance(x, Value) else "i64" for x, name in passed.items()}
         self._body, self._label, self._registers, self._known = FunctionBody(self._serials), "entry", {}, passed
         self._statements(block.body)
-        kinds |= dict.fromkeys(self._buffers.values(), "ptr noalias")
+        kinds |= dict.fromkeys(self._buffers.values(), "ptr noalias") | {"%args": "ptr"}
         body = self._with_numbers_loaded(self._body.lines)
         used = set(re.findall(r"%\w+", "\n".join(body)))
         parameters = ", ".join(f"{kind} {name}" for name, kind in kinds.items() if name in used)

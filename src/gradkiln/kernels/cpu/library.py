@@ -95,6 +95,7 @@ class CpuKernelLibrary:
         return loop_nest.CpuLoopNest.plan(fusion, self._processor.lanes(float32)).partial_count
 
     def emit(self, k: Builder, body: FusedBody) -> None:
+        body.indexes_arguments = True
         anchor, body.uncached = body.fusion.anchor, uncached_outputs(body, self._processor)
         if body.fusion.transposed_from is not None:
             emit_transpose(k, body, self._processor)

@@ -38,8 +38,10 @@ class PrefetchQueue:
         runs, entries = as_index(runs), (as_index(length) + (self._entry_length - 1)) // self._entry_length
 
         def push(buffer: Buffer, offset: Index) -> None:
-            owner = next(node for node, its_buffer in self._body.buffers.items() if its_buffer is buffer)
-            if owner.typical_nbytes >= _MIN_BYTES and (buffer, offset) not in seen:
+            owners = [
+                node for node, its_buffer in self._body.buffers.items() if its_buffer in (buffer, *buffer.choices)
+            ]
+            if sum(owner.typical_nbytes for owner in owners) >= _MIN_BYTES and (buffer, offset) not in seen:
                 seen.add((buffer, offset))
                 count = k.read(self._count)
                 k.store(self._entries, count.as_index(0, _CAPACITY), k.address(buffer, offset))
