@@ -17,6 +17,7 @@ from gradkiln.compiler.passes.factor_lookups import factor_lookups
 from gradkiln.compiler.passes.fold_batch_norm import fold_batch_norm
 from gradkiln.compiler.passes.hoist import hoist
 from gradkiln.compiler.passes.loop_matmuls import merge_gates, rotate_loop, split_gates, split_operands
+from gradkiln.compiler.passes.merge_kernels import merge_kernels
 from gradkiln.compiler.passes.recompute import recompute
 from gradkiln.compiler.passes.select_algorithms import select_algorithms
 from gradkiln.compiler.passes.simplify import contract_fma, simplify
@@ -75,6 +76,7 @@ PASSES = [
     CompilerPass("schedule", scheduler.schedule),
     CompilerPass("plan_memory", plan_memory.plan_memory),
     CompilerPass("codegen", codegen.codegen),
+    CompilerPass("merge_kernels", merge_kernels, lambda c: c.backend.name == "cpu"),
 ]
 _NAMES = [each.name for each in PASSES]
 

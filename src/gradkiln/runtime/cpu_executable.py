@@ -19,6 +19,7 @@ from gradkiln.runtime.executable import POISON, Executable, Feed
 from gradkiln.runtime.run_sizes import RunSizes
 from gradkiln.runtime.saved_values import SavedValues
 from gradkiln.runtime.storage import HostChanges, Storage, bytes_of, view_of
+from gradkiln.sizes.dims import is_dynamic
 
 # Copying a smaller input or output is quicker than checking whether it can be used in place.
 _MIN_ZERO_COPY_BYTES = 1 << 16
@@ -74,7 +75,7 @@ class CpuExecutable(Executable[Array]):
             self._zero_copy_outputs[node] = [owner, *(x for x, base in schedule.overwrites.items() if base is owner)]
         self._output_sizes = [node.nbytes for node in self._zero_copy_outputs]
         self._bound_per_call = self._zero_copy_inputs.union(*self._zero_copy_outputs.values())
-        self._size_table = np.zeros(len(schedule.numbers), np.int64)
+        self._size_table = np.array([0 if is_dynamic(x) else x for x in schedule.numbers], np.int64)
         super().__init__(schedule, inputs, states, arenas)
         self.bind(SIZE_TABLE, self._size_table)
 
