@@ -27,7 +27,7 @@ from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.ragged import RaggedMatmul
 from gradkiln.tensors.tensor import apply
 
-WIDTH, HEADS = 12, 2
+WIDTH, HEADS, LOWEST = 12, 2, float(np.finfo(np.float64).min)
 FIXED, VARYING = "... .. .. .. ..", "bt. .. .. bt bt"
 LENGTHS = np.array([9, 4, 7, 1, 6])
 REAL = np.arange(9) < LENGTHS[:, None]
@@ -42,9 +42,9 @@ def small_programs_skip_too(monkeypatch):
 def written_out(q, k, v, mask, is_causal=False, dropout_p=0):
     scores = q @ k.mT / 3
     if is_causal:
-        scores = scores.masked_fill(distances(scores[:, 0]) < 0, -1e30)
+        scores = scores.masked_fill(distances(scores[:, 0]) < 0, LOWEST)
     if mask is not None:
-        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -1e30)
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, LOWEST)
     return F.dropout(scores.softmax(-1), dropout_p) @ v
 
 
@@ -60,6 +60,10 @@ def unit(x):
     return x / x.square().sum(-1, keepdim=True).sqrt()
 
 
+def additive(mask):
+    return (1 - mask.double()) * LOWEST
+
+
 def distances(real):
     places = gk.arange(real.shape[1])
     return places[:, None] - places
@@ -67,14 +71,14 @@ def distances(real):
 
 MASKS = {
     "padding": lambda real: {"mask": real[:, None, None]},
-    "additive": lambda real: {"mask": (1 - real[:, None, None].double()) * -1e30},
+    "additive": lambda real: {"mask": additive(real[:, None, None])},
     "causal": lambda real: {"is_causal": True},
     "both": lambda real: {"mask": real[:, None, None] & (distances(real) >= 0)},
     "window": lambda real: {"mask": real[:, None, None] & (distances(real).abs() <= 1)},
-    "left": lambda real: {"mask": gk.where(real.flip(1)[:, None, None], 0.0, -1e30), "is_causal": True},
+    "left": lambda real: {"mask": additive(real.flip(1)[:, None, None]), "is_causal": True},
     "soft": lambda real: {"mask": (1 - real[:, None, None].double()) * -2},
     "none": lambda real: {},
-    "trained": lambda real: {"mask": gk.where(real[:, None, None], 0.0, -1e30), "trains_bias": True},
+    "trained": lambda real: {"mask": additive(real[:, None, None]), "trains_bias": True},
 }
 MASKS |= {
     f"{name}, written out": lambda real, name=name: {"attention": written_out, **MASKS[name](real)} for name in MASKS
@@ -195,7 +199,7 @@ def test_layers_may_differ_in_their_numbers_of_heads():
     def function(x, weights, square, real, labels):
         for heads in (2, 3):
             slopes = gk.arange(heads)[:, None, None].double()
-            bias = gk.where(real[:, None, None], slopes * distances(real), -1e30)
+            bias = gk.where(real[:, None, None], slopes * distances(real), LOWEST)
             q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in (x @ weights).chunk(3, -1))
             x = F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2)
         return x[:, 0]
@@ -214,7 +218,7 @@ def test_replaced_scores_count_if_the_others_are_lower_still():
 
     def replacing(q, k, v, real):
         future = (distances(real) < 0).expand(5, HEADS, 9, 9)
-        return apply(imported, q, k, v, gk.where(real[:, None, None], future.double() * -1e9, -1e30), future)
+        return apply(imported, q, k, v, gk.where(real[:, None, None], future.double() * -1e9, LOWEST), future)
 
     def function(x, weights, square, real, labels):
         return attend(x, weights, real.flip(1), replacing)[:, 0]
@@ -284,6 +288,15 @@ def test_padding_is_never_multiplied(on_gpu):
         agree(got[name], value, 1e-5, name)
     if not on_gpu:
         same_bits(got, trained(padded, labels, gk.Device("cpu", 5)))
+
+
+@pytest.mark.parametrize("reduce", [lambda x: x.amax(-1), lambda x: x.softmax(-1)[..., 0]])
+def test_scores_can_outweigh_a_mask(reduce):
+    def function(x, square, real):
+        return reduce(x @ (x @ square).mT * 1e10 + (1 - real[:, None].double()) * -1e9)
+
+    given = [arrays()[0], arrays()[2], REAL]
+    agrees_in_full(trace_dynamic(function, given), given)
 
 
 def test_a_division_of_zero_by_zero_stays_nan():

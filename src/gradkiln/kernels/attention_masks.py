@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from gradkiln._dtypes import int32
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.kernels.fusion import FusedBody
@@ -12,7 +10,7 @@ from gradkiln.loops import half
 from gradkiln.loops.index import ZERO, Index, Position
 from gradkiln.loops.values import Value, index_value, literal, select
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.attention import AttentionOptions, AttentionPass
+from gradkiln.ops.attention import AttentionOptions, AttentionPass, is_visible
 from gradkiln.ops.constants import Fill, filled_with, iota
 from gradkiln.ops.reduction import reduce
 from gradkiln.ops.views import expand, take_ranges
@@ -36,10 +34,7 @@ def visible_ranges(node: Node, axis: int) -> list[Node]:
     distinct, *replaced = (take_ranges(x, part) for x in masks)
     if settings.causal:
         distinct = ew.where(ew.less(iota(distinct.shape, 2), iota(distinct.shape, 3)), -math.inf, distinct)
-    # A key is hidden if its bias is so far below the query's largest that only a score near overflow could make up for
-    # it. So a query whose keys all have the lowest finite bias sees them all, as in the full computation.
-    top = ew.minimum(reduce("max", distinct, [3]), 0)
-    is_hidden = ew.less_equal(distinct, ew.sub(top, float(np.finfo(bias.dtype).max) / 2))
+    is_hidden = ew.bitwise_not(is_visible(distinct))
     positions, length = ew.cast(iota(distinct.shape, axis), int32), bias.shape[axis]
     begin = reduce("min", ew.where(is_hidden, length, positions), [axis])
     end = reduce("max", ew.where(is_hidden, 0, ew.add(positions, 1)), [axis])

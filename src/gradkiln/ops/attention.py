@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradkiln._dtypes import Array, DType, Shape
+from gradkiln._dtypes import Array, DType, Shape, arithmetic_type
 from gradkiln.graph.graph import input_node
 from gradkiln.graph.interpreter import evaluate
 from gradkiln.graph.node import Node, Operator
@@ -97,6 +97,20 @@ class AttentionOptions:
         d_products = ew.where(replaced, 0, d_scores) if self.replaces else d_scores
         d_q, d_k = (ew.mul(matmul(a, b), self.scale) for a, b in ((d_products, k), (swap_axes(d_products), q)))
         return [d_q, d_k, matmul(swap_axes(self.dropped(weights, operands)), dy), d_scores]
+
+
+def hiding_gap(dtype: DType) -> float:
+    """Return how far a mask must lower a score. Only a score near overflow could make up for that."""
+    return float(np.finfo(arithmetic_type(dtype)).max) / 2
+
+
+def is_visible(bias: Node) -> Node:
+    """Return where a softmax along the last axis can give a weight, if this bias is added to its scores.
+
+    A query whose keys all have the lowest finite bias sees them all, as in the full computation.
+    """
+    below_top = ew.sub(reduce("max", bias, [len(bias.shape) - 1]), bias)
+    return ew.bitwise_not(ew.bitwise_or(ew.equal(bias, -math.inf), ew.less(hiding_gap(bias.dtype), below_top)))
 
 
 def _future(scores: Node) -> Node:

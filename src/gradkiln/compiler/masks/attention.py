@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import cache, reduce
 from typing import NamedTuple
 
-from gradkiln._dtypes import Shape, int32
+from gradkiln._dtypes import Shape, float32, int32
 from gradkiln.compiler.masks import algebra
 from gradkiln.compiler.masks.algebra import Literal, Mask, mask_of
 from gradkiln.compiler.masks.flags import Flags
 from gradkiln.graph.graph import Input
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.attention import HEADS_INSIDE, AttentionPass
+from gradkiln.ops.attention import HEADS_INSIDE, AttentionPass, hiding_gap, is_visible
 from gradkiln.ops.constants import Constant, fill, filled_with, iota
 from gradkiln.ops.reduction import reduce as reduce_axes
 from gradkiln.ops.views import Expand, Slice, expand, keep, swap_axes
@@ -21,8 +21,6 @@ from gradkiln.sizes.dims import is_one, same
 
 # The axes of the batch and the sequence in attention's operands and results.
 ROW_AXES = (0, 2)
-# A key is hidden if its bias is this far below that of another. Scores are assumed to be far smaller than this.
-_HIDING_GAP = 1e8
 _MAX_DISTINCT_MASKS = 4  # If layers have more, following them all would cost more than it saves.
 _SWAPPED = dict(enumerate(HEADS_INSIDE))
 
@@ -142,12 +140,6 @@ def selects_positions(queries: Mask) -> bool:
     return all(any(2 in literal.axes for literal in term) for term in queries)
 
 
-def is_visible(bias: Node) -> Node:
-    """Return where a softmax along the last axis can give a weight, if this bias is added to its scores."""
-    is_far_below = ew.less(_HIDING_GAP, ew.sub(reduce_axes("max", bias, [len(bias.shape) - 1]), bias))
-    return ew.bitwise_not(ew.bitwise_or(ew.equal(bias, -math.inf), is_far_below))
-
-
 def can_hide(bias: Node) -> bool:
     """Return whether a bias can be a mask. One that is made of parameters and small numbers only marks positions."""
     return any(map(_may_be_far_below_zero, ancestors([bias])))
@@ -156,7 +148,7 @@ def can_hide(bias: Node) -> bool:
 def _may_be_far_below_zero(node: Node) -> bool:
     if isinstance(node.op, Input | Constant):
         return node.dtype.kind == "f" and getattr(node.op, "role", None) != "parameter"
-    return abs(filled_with(node) or 0) > _HIDING_GAP
+    return node.dtype.kind == "f" and abs(filled_with(node) or 0) > hiding_gap(float32)
 
 
 def unexpanded(x: Node) -> Node:

@@ -4,10 +4,11 @@ import math
 from functools import cache
 
 from gradkiln.compiler.masks.algebra import EVERYWHERE, Mask, mask_of
-from gradkiln.compiler.masks.attention import any_along, can_hide, is_visible, unexpanded
+from gradkiln.compiler.masks.attention import any_along, can_hide, unexpanded
 from gradkiln.compiler.masks.flags import Flags
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
+from gradkiln.ops.attention import is_visible
 from gradkiln.ops.constants import fill, filled_with
 from gradkiln.ops.matmul import Matmul
 from gradkiln.ops.reduction import Reduce
@@ -21,10 +22,14 @@ class SoftmaxKeys:
         self._flags = flags
         # Layers that apply the same masks then arrive at the same bias.
         self._unexpanded, self._fill, self._can_hide = cache(unexpanded), cache(fill), cache(can_hide)
+        self._shifts: dict[Node, Mask] = {}
         self._add, self._where = cache(ew.add), cache(ew.where)
 
     def of_maximum(self, node: Node) -> Mask:
-        """Return the positions that can be the largest, if the node is the maximum of each row of masked scores."""
+        """Return the positions that can be the largest, if `of_exponential` has found the node in a softmax."""
+        return self._shifts.get(node, EVERYWHERE)
+
+    def _seen_keys(self, node: Node) -> Mask:
         rank = len(node.shape)
         if node.op != Reduce("max", (rank - 1,)) or rank < 3 or node in self._flags.early:
             return EVERYWHERE
@@ -49,7 +54,7 @@ class SoftmaxKeys:
         scores, top = shifted.inputs[0], shifted.inputs[1].inputs[0]
         if isinstance(top.op, ew.Where) and _shifts_masked_rows_by_zero(top):
             top = top.inputs[2]
-        return self.of_maximum(top) if top.inputs == (scores,) else EVERYWHERE
+        return self._shifts.setdefault(top, self._seen_keys(top)) if top.inputs == (scores,) else EVERYWHERE
 
     def _bias(self, x: Node, steps: int) -> Node | None:
         """Return what `x` would be if its products were zero. Return None if it may hold masks of another form."""
