@@ -1,4 +1,4 @@
-"""Products inside real training steps: their share of the FMA limit, and what an activation in the epilogue costs.
+"""Products inside real training steps: their share of the FMA limit, and what a fused activation costs.
 
 python benchmarks/products.py
 
@@ -45,38 +45,36 @@ MODELS = {
 }
 
 
-def products(model: nn.Module, profile) -> Iterator[tuple[str, str, float, float]]:
-    """Yield each product's layer, its kind, its seconds at the FMA limit, and those it took with its packing."""
+def products(model: nn.Module, profile) -> Iterator[tuple[str, float, float]]:
+    """Yield each product's kind, its seconds at the FMA limit, and those that it took with its packing."""
     layers, packing = dict(model.named_modules()), defaultdict(float)
     for kernel in profile.kernels:
         weight = getattr(layers.get(kernel.layer), "weight", None)
         if kernel.name == "pack":
             packing[kernel.layer] += kernel.seconds
         elif weight is not None and kernel.flops >= MIN_FLOPS and weight.shape[2:].numel() == 1:
-            # A weight gradient writes the weight and its moments, or else several partial sums of that size.
-            is_of_weight = "weight_gradient" in kernel.name or (
-                weight.ndim == 2 and kernel.bytes_written % weight.nbytes == 0
-            )
-            kind = KINDS[1 + is_of_weight if kernel.backward else 0]
-            seconds = kernel.seconds + packing.pop(kernel.layer, 0)
-            yield kernel.layer, kind, kernel.compute_share * kernel.seconds, seconds
+            # A dense layer's weight gradient writes the weight and its moments, or else partial sums of that size.
+            writes_weight = weight.ndim == 2 and kernel.bytes_written % weight.nbytes == 0
+            kind = KINDS[1 + (writes_weight or "weight_gradient" in kernel.name) if kernel.backward else 0]
+            yield kind, kernel.compute_share * kernel.seconds, kernel.seconds + packing.pop(kernel.layer, 0)
 
 
 def profiles(model: nn.Module, loss_fn, batch: dict) -> list:
     trainer = gk.Trainer(model.train(), loss_fn, torch.optim.AdamW(model.parameters(), lr=1e-5))
     trainer.step(**batch)
-    return [list(products(model, trainer.profile(**batch))) for _ in range(ROUNDS)]
+    return [trainer.profile(**batch) for _ in range(ROUNDS)]
 
 
 def shares(name: str) -> list[float]:
     model, batch = MODELS[name]()
     rounds = profiles(model, lambda model, **batch: model(**batch).last_hidden_state.square().mean(), batch)
 
-    def share(found: list, kind: str) -> float:
-        at_limit, taken = zip(*(times for _, its_kind, *times in found if its_kind == kind), strict=True)
+    def share(profile, kind: str) -> float:
+        found = (times for its_kind, *times in products(model, profile) if its_kind == kind)
+        at_limit, taken = zip(*found, strict=True)
         return sum(at_limit) / sum(taken)
 
-    return [statistics.median(share(found, kind) for found in rounds) for kind in KINDS]
+    return [statistics.median(share(profile, kind) for profile in rounds) for kind in KINDS]
 
 
 class FeedForward(nn.Module):
@@ -89,20 +87,26 @@ class FeedForward(nn.Module):
         return x + self.down(self.activation(self.up(self.norm(x))))
 
 
-def epilogue_costs(rows: int, width: int) -> dict[str, list[float]]:
-    """Return each activation's extra time, forward and backward. All are in one step, so they meet the same noise."""
+def activation_costs(rows: int, width: int) -> dict[str, list[float]]:
+    """Return the time that each activation adds to a block, forward and backward, over that of one product.
+
+    The compiler may fuse it before or after a product, and may compute it again in the backward pass. All of that
+    counts. The blocks are in one step, so they meet the same noise. The first and last only feed and read the others.
+    """
     names = [*ACTIVATIONS] * 2
-    model = nn.Sequential(*(FeedForward(width, ACTIVATIONS[name]) for name in names))
+    model = nn.Sequential(*(FeedForward(width, ACTIVATIONS[name]) for name in ("none", *names, "none")))
     rounds = profiles(model, lambda model, x: model(x).square().mean(), {"x": torch.randn(rows, width)})
 
-    def seconds(found: list, name: str, layer: str, kind: str) -> float:
-        wanted = {(f"{number}.{layer}", kind) for number, its_name in enumerate(names) if its_name == name}
-        return sum(product[-1] for product in found if product[:2] in wanted)
+    def seconds(profile, name: str, backward: bool) -> float:
+        blocks = [number for number, its_name in enumerate(names, 1) if its_name == name]
+        layers = {f"{block}.{part}" for block in blocks for part in ("up", "activation", "down")}
+        return sum(x.seconds for x in profile.kernels if x.layer in layers and x.backward == backward)
 
-    def cost(name: str, *product: str) -> float:
-        return statistics.median(seconds(x, name, *product) / seconds(x, "none", *product) for x in rounds) - 1
+    def cost(name: str, backward: bool) -> float:
+        ratio = statistics.median(seconds(x, name, backward) / seconds(x, "none", backward) for x in rounds)
+        return (ratio - 1) * (4 if backward else 2)  # A block has this many products of equal size.
 
-    return {name: [cost(name, "up", KINDS[0]), cost(name, "down", KINDS[1])] for name in list(ACTIVATIONS)[1:]}
+    return {name: [cost(name, False), cost(name, True)] for name in list(ACTIVATIONS)[1:]}
 
 
 def print_row(label: str, *cells: str) -> None:
@@ -117,10 +121,10 @@ def main() -> None:
     for name in MODELS:
         print_row(name, *(f"{share:.0%}" for share in shares(name)))
     print()
-    print_row("Epilogue's cost, forward / backward", *list(ACTIVATIONS)[1:])
+    print_row("Cost in products, forward / backward", *list(ACTIVATIONS)[1:])
     print_row("---", *["--:"] * (len(ACTIVATIONS) - 1))
-    for rows, width in ((3152, 192), (500, 768)):
-        costs = epilogue_costs(rows, width).values()
+    for rows, width in ((3152, 192), (500, 512)):
+        costs = activation_costs(rows, width).values()
         print_row(f"{rows} rows, K of {width}", *(f"{forward:.0%} / {backward:.0%}" for forward, backward in costs))
 
 
