@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import gradkiln as gk
 from gradkiln.frontends.torch.backend import compile_graph
 from gradkiln.frontends.torch.graph_cache import GraphCache
+from gradkiln.frontends.torch.graph_program import GraphProgram
 
 pytestmark = pytest.mark.filterwarnings("error:(gradkiln has no|a graph runs)")
 
@@ -136,6 +137,24 @@ def test_an_unused_result_gives_no_gradient():
         return [x.grad]
 
     same_effects(use, Function(lambda self, x: (self.a(x).square().sum(), self.b(x), (x * 0).sqrt())))
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_an_unused_result_that_the_gradient_passes_through_costs_no_second_forward_pass(detached, monkeypatch):
+    def function(self, x):
+        hidden = self.a(x).relu()
+        return hidden, self.b(hidden.detach() if detached else hidden)
+
+    def use(model):
+        x = torch.randn(3, 4)
+        for _ in range(2):
+            model(x)[1].square().sum().backward()
+        return []
+
+    runs, forward = [], GraphProgram.forward
+    monkeypatch.setattr(GraphProgram, "forward", lambda *arguments: runs.append(1) or forward(*arguments))
+    same_effects(use, Function(function))
+    assert len(runs) == 2 + detached
 
 
 def test_graph_breaks_and_writes_across_them():

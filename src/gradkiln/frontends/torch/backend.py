@@ -202,11 +202,10 @@ class _Step(torch.autograd.Function):
             return [program.conforming(n, x, symbols) if isinstance(x, torch.Tensor) else x for n, x in enumerate(args)]
 
         used = frozenset(n for n, x in enumerate(upstreams) if x is not None and n in program.differentiable)
-        call.request.variants.differentiated = used
-        if program.differentiated == used and hasattr(token.untyped_storage(), "saved"):
+        call.request.variants.differentiated = used  # The next forward pass takes a program for exactly these.
+        if program.can_run_from(used) and hasattr(token.untyped_storage(), "saved"):
             saved = token.untyped_storage().saved
         else:
-            # Zeros in place of the missing gradients would cost time, could make NaN, and would not leave .grad None.
             if any((x := reference()) is not None and x._version != was for reference, was in ctx.versions.values()):
                 raise UsageError("a tensor that the gradients need has been changed in place since the forward pass.")
             if program.differentiated != used:

@@ -23,6 +23,7 @@ from gradkiln.frontends.torch.symints.numbers import for_user
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.frontends.torch.tracer import Tracer
 from gradkiln.graph.graph import Graph, Input, Phase, input_node
+from gradkiln.graph.node import Node
 from gradkiln.jit.trace import trace_call, tracing_sizes
 from gradkiln.ops.views import Permute, permute
 from gradkiln.runtime.arena import Arena
@@ -187,8 +188,7 @@ class GraphProgram:
         wanted = [n for n in self._slots if args[n].requires_grad] if self._upstreams else []
         with recording(trace):
             after_forward = [value.tensor._as_node(trace) for value in inputs.values()]
-            seeds = [(nodes[n], slot.node) for n, slot in self._upstreams.items()]
-            found = gradients(seeds, [self._slots[n].node for n in wanted], hooks=trace.gradient_hooks)
+            found = self._differentiate(trace, nodes, [self._slots[n].node for n in wanted])
             if any(x.tensor._as_node(trace) is not was for x, was in zip(inputs.values(), after_forward, strict=True)):
                 raise UsageError("the backward pass changes a tensor in place.")
         # The offset of each input that `as_strided` addresses from the start of its storage.
@@ -201,6 +201,29 @@ class GraphProgram:
         phases = [Phase(outputs, {trace.states[storage]: value for storage, value in trace.writes.items()})]
         phases += [Phase(writes={self._gradients[n].node: x for n, x in reached.items()})] if reached else []
         return phases, checks
+
+    def _differentiate(self, trace: Trace, outputs: Sequence[Node], targets: list[Node]) -> list[Node | None]:
+        """Return the targets' gradients, and note the outputs that another output's gradient passes through."""
+        seeds = [(outputs[n], slot.node) for n, slot in self._upstreams.items()]
+        hooks, counts, passed = dict(trace.gradient_hooks), Counter(node for node, _ in seeds), set[int]()
+
+        def note(number: int, gradient: Node) -> Node:
+            if gradient is not self._upstreams[number].node:
+                passed.add(number)
+            return gradient
+
+        for number in self._upstreams:
+            if counts[outputs[number]] == 1:
+                hooks.setdefault(outputs[number], partial(note, number))
+        found, self._passed_through = gradients(seeds, targets, hooks=hooks), passed
+        return found
+
+    def can_run_from(self, used: frozenset[int]) -> bool:
+        """Return whether the backward phase is exact with zeros for the gradients of all outputs but these.
+
+        Zeros that start a path of their own could make NaN, and would not leave `.grad` None.
+        """
+        return used <= self.differentiated and self.differentiated - used <= self._passed_through
 
     def _trace_forward(
         self, tracer: Tracer, template: Template, args: Sequence[Any], inputs: dict[int, TracedValue], grad: bool
@@ -315,7 +338,10 @@ class GraphProgram:
     ) -> dict[int, torch.Tensor]:
         """Return the gradient of each input that has one, by position."""
         sizes = self._program.sizes(symbols)
-        given = {n: slot.conforming(upstreams[n], sizes) for n, slot in self._upstreams.items()}
+        given = {
+            n: slot.empty(sizes).zero_() if upstreams[n] is None else slot.conforming(upstreams[n], sizes)
+            for n, slot in self._upstreams.items()
+        }
         found = {n: slot.empty(sizes) for n, slot in self._gradients.items()}
         read = {n: self._slots[n] for n in self.read_by_backward}
         if found:
