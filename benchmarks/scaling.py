@@ -122,7 +122,7 @@ def _cold(build: Callable[[], nn.Module], *batches: tuple[Any, ...]) -> list[tup
         return figures
 
 
-def _encoder(depth: int) -> nn.Module:
+def encoder(depth: int) -> nn.Module:
     layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True, norm_first=True) for _ in range(depth))
     return nn.Sequential(nn.Embedding(2048, 256), *layers, nn.Linear(256, 2048), nn.Flatten(0, 1))
 
@@ -132,7 +132,7 @@ def growth() -> Rows:
         "batch, resnet18": [(partial(model_of, "resnet18"), batch_of("resnet18", size)) for size in (4, 40)],
         "batch, transformer": [(partial(model_of, "transformer"), batch_of("transformer", size)) for size in (8, 80)],
         "length, lstm": [(partial(model_of, "lstm"), batch_of("lstm", 32, size)) for size in (64, 640)],
-        "depth, transformer": [(partial(_encoder, depth), batch_of("transformer", 4)) for depth in (4, 40)],
+        "depth, transformer": [(partial(encoder, depth), batch_of("transformer", 4)) for depth in (4, 40)],
     }
     for label, sides in pairs.items():
         small, large = (in_new_processes(1, _cold, *side)[0][0] for side in sides)
