@@ -53,6 +53,7 @@ def _optimise(module: Any, machine: Any, target: Target) -> None:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
+    passes.add_loop_deletion_pass()
     passes.add_simplify_cfg_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     # llvmlite's own close() leaks a pass manager. The misspelling is theirs.

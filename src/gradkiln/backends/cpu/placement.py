@@ -20,8 +20,8 @@ class _Scope:
     An inner scope's lines are added when it closes. So while it is open, a new line here comes just before it.
     """
 
-    # The buffers that a loop stores to. It is None if the scope is not a loop.
-    stored: Container[Buffer] | None
+    # What a loop changes, such as the buffers that it stores to. It is None if the scope is not a loop.
+    stored: Container[object] | None
     # For each depth, this is the depth at which an instruction goes if its innermost operand is defined there.
     homes: list[int]
     lines: list[str] = field(default_factory=list)
@@ -42,7 +42,7 @@ class FunctionBody:
         depth = len(self._scopes)
         self._open(_Scope(None, [home + (home == depth - 1) for home in self._scopes[-1].homes] + [depth]))
 
-    def open_loop(self, counter: str, stored: Container[Buffer]) -> None:
+    def open_loop(self, counter: str, stored: Container[object]) -> None:
         depth = self._depths[counter] = len(self._scopes)
         self._open(_Scope(stored, [*self._scopes[-1].homes, depth]))
 

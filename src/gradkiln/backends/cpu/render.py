@@ -100,17 +100,19 @@ def _call(result: str, function: str, arguments: Sequence[tuple[str, str]]) -> s
     return f"call {result} @llvm.{function}({', '.join([f'{kind} {name}' for kind, name in arguments])})"
 
 
-def _note_stores(statements: Sequence[ir.Statement], by_loop: dict[Atom, set[ir.Buffer]]) -> set[ir.Buffer]:
-    """Return the buffers that the statements store to, and note those of each loop under the loop's variable."""
-    stored = set()
+def _note_effects(statements: Sequence[ir.Statement], effects: dict[int, set[object]]) -> set[object]:
+    """Return the buffers and registers that the statements change. Note those of each compound one under its id."""
+    changed = set[object]()
     for s in statements:
-        if isinstance(s, ir.Store):
-            stored.add(s.buffer)
+        if isinstance(s, ir.Assign):
+            changed.add(s.register)
+        elif isinstance(s, ir.Store):
+            changed.add(s.buffer)
+        elif isinstance(s, ir.Prefetch):
+            changed.add("the caches")
         elif isinstance(s, _COMPOUND):
-            stored |= (inside := _note_stores(s.body, by_loop))
-            if isinstance(s, ir.For):
-                by_loop[s.variable] = inside
-    return stored
+            changed |= effects.setdefault(id(s), _note_effects(s.body, effects))
+    return changed
 
 
 def render(kernel: ir.KernelIR, *, cheap_masks: bool = False) -> str:
@@ -134,8 +136,8 @@ class _LlvmRenderer:
         self._registers: dict[ir.Register, str] = {}
         # This names the values that dominate the current point. Leaving a block removes those that it added.
         self._known: dict[Hashable, str] = {kernel.task: "%task"}
-        self._stored: dict[Atom, set[ir.Buffer]] = {}
-        _note_stores(kernel.body, self._stored)
+        self._effects: dict[int, set[object]] = {}
+        _note_effects(kernel.body, self._effects)
 
     def module(self) -> str:
         self._statements(self._kernel.body)
@@ -459,9 +461,9 @@ class _LlvmRenderer:
                     pointer = self._body.pure(f"inttoptr i64 {self._value(s.address)} to ptr")
                     arguments = [("ptr", pointer), ("i32", "0"), ("i32", "2"), ("i32", "1")]
                     self._body.lines.append(_call("void", "prefetch.p0", arguments))
-                case ir.For():
+                case ir.For() if self._effects[id(s)]:  # A dry run may leave loops and branches that do nothing.
                     self._loop(s)
-                case ir.If():
+                case ir.If() if self._effects[id(s)]:
                     self._if(s)
                 case ir.Outlined():
                     self._outlined(s)
@@ -498,7 +500,7 @@ class _LlvmRenderer:
         runs = "true" if (loop.stop - loop.start).is_at_least(1) else self._body.pure(f"icmp slt i64 {start}, {stop}")
         with self._branch(runs):
             top, end, counter, before = self._name("loop"), self._name("end"), self._name("%i"), self._label
-            self._body.open_loop(counter, self._stored[loop.variable])
+            self._body.open_loop(counter, self._effects[id(loop)])
             self._label = top
             self._scoped(loop.body, {loop.variable: counter})
             following = self._body.here(f"add nsw i64 {counter}, 1")

@@ -118,6 +118,7 @@ class _Generator:
         body = FusedBody(k, fusion, self._overwrites, signature.slices)
         self._backend.library.emit(k, body)
         source, indices = self._backend.render(k.kernel), tuple(map(signature.owners.index, body.buffers))
+        body.given.clear()  # Its readers refer to the body, and the paused collector would not free that cycle.
         first_number = len(self._numbers) if k.kernel.numbers else None
         self._numbers += k.kernel.numbers
         return _Code(source, k.kernel.tasks, k.kernel.threads, k.kernel.scratch_bytes, indices, first_number)
