@@ -73,8 +73,8 @@ def _telling_values(roots: Sequence[Node], traced: SizeScope) -> dict[str, int]:
     Such an axis hides mixing that the same program does at other lengths, as in `x.reshape(x.shape[1], len(x))`.
     """
     values = {name: symbol.value for name, symbol in traced.symbols.items()}
-    found = (size for node in ancestors(roots) for size in node.shape if type(size) is Size)
-    sizes = {id(size): size for size in found if size.scope is traced}.values()
+    found: list[Any] = [size for node in ancestors(roots) for size in node.shape]
+    sizes = {id(size): size for size in found if type(size) is Size and size.scope is traced}.values()
     if not any(size.value == 1 and not traced.has_batch(size) for size in sizes):
         return values
     evaluate = compiled(source_for(traced, sizes, [guard[:3] for guard in traced.guards.values()]))

@@ -23,6 +23,7 @@ class Value:
     """The operation `op` on `args`. `detail` holds any other operand: a number, an index, or a shuffle mask."""
 
     __slots__ = ("args", "detail", "dtype", "lanes", "op")
+    lanes: int
 
     def __init__(self, op: str, args: tuple[Value, ...], dtype: DType, lanes: int = 0, detail: Any = None) -> None:
         self.op, self.args, self.dtype, self.detail = op, args, dtype, detail

@@ -81,8 +81,8 @@ class RegisterTile:
             each_iteration()
             for step in range(unroll):
                 yield block * unroll + step
-        for step in k.serial(0, count % unroll):
-            yield count // unroll * unroll + step
+        for leftover in k.serial(0, count % unroll):
+            yield count // unroll * unroll + leftover
 
     def steps(self, k: Builder, count: Index, *multiples: int) -> Iterator[Index]:
         """Loop over `count` K steps, partly unrolled. What divides all `multiples` must also divide `count`."""
