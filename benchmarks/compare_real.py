@@ -1,6 +1,8 @@
 """Times unchanged PyTorch models on gradkiln and on PyTorch at its best. docs/performance.md has the method.
 
 python benchmarks/compare_real.py [NAME ...]
+
+Without names, it takes the models of real_models.py. Those of other_models.py must be named.
 """
 
 import argparse
@@ -17,16 +19,22 @@ OURS, THEIRS = ("trainer", "backend"), ("eager", "nhwc", "compile")
 LABELS = {"trainer": "gk.Trainer", "backend": 'backend="gradkiln"', "compile": "torch.compile"}
 
 
+def all_models() -> dict[str, Callable[[], tuple]]:
+    from other_models import OTHER_MODELS
+    from real_models import MODELS
+
+    return MODELS | OTHER_MODELS
+
+
 def contender(name: str, mode: str, threads: int, folder: str) -> tuple[Callable[[], float], Callable[[], dict]]:
     os.environ.update(GRADKILN_THREADS=str(threads), GRADKILN_CACHE=f"{folder}/{mode}")
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/inductor")
     import torch
-    from real_models import MODELS
 
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
-    model, batch = MODELS[name]()
+    model, batch = all_models()[name]()
     if mode in ("nhwc", "compile") and "x" in batch:
         model.to(memory_format=torch.channels_last)
         batch["x"] = batch["x"].contiguous(memory_format=torch.channels_last)
@@ -95,20 +103,21 @@ def main() -> None:
 
     from gradkiln import Device
 
+    models = all_models()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(MODELS), help=f"any of {', '.join(models)}")
     parser.add_argument("--modes", nargs="+", choices=OURS + THEIRS, default=OURS + THEIRS)
     parser.add_argument("--threads", type=int, default=Device("cpu").threads)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
-        parser.error(f"there is no model {min(unknown)}; choose from {', '.join(MODELS)}.")
+    if unknown := set(options.names) - set(models):
+        parser.error(f"there is no model {min(unknown)}; choose from {', '.join(models)}.")
     if not {"eager", "compile"}.intersection(options.modes):
         parser.error("--modes needs eager or compile, to compare with.")
     rows = {}
     for name in options.names:
         print(f"timing {name}", file=sys.stderr)
-        has_images = "x" in MODELS[name]()[1]
+        has_images = "x" in models[name]()[1]
         rows[name] = measure(name, [mode for mode in options.modes if mode != "nhwc" or has_images], options)
     print(f"{Device('cpu').model}, {options.threads} threads, median of {options.rounds} alternating rounds\n")
     print(markdown_table(rows))
