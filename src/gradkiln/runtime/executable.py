@@ -12,7 +12,7 @@ from gradkiln import _debug
 from gradkiln._dtypes import Array
 from gradkiln._errors import UsageError
 from gradkiln.compiler.passes.stages import CHECKS, DERIVED, FIRST_PHASE
-from gradkiln.compiler.schedule import HostLaunch, Schedule
+from gradkiln.compiler.schedule import SIZE_TABLE, HostLaunch, Schedule
 from gradkiln.graph.graph import Check, Input
 from gradkiln.graph.node import Node
 from gradkiln.kernels.fusion import owner_of
@@ -59,7 +59,7 @@ class Executable(ABC, Generic[BufferT]):
         self._uses_arenas, self._poisoned = False, _debug.enabled("poison")
         self._constants = [(node, node.op) for node in schedule.derived.offsets if isinstance(node.op, Constant)]
         derived_from = {x for launch in schedule.launches if launch.stage == DERIVED for x in launch.arguments}
-        self._frozen = [states[x] for x in derived_from if isinstance(x.op, Input)]
+        self._frozen = [states[x] for x in derived_from - {SIZE_TABLE} if isinstance(x.op, Input)]
         self._frozen_versions: list[int] | None = None
         self.bind_states(states)
 
