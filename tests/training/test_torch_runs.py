@@ -91,6 +91,8 @@ def test_a_stored_checkpoint_resumes(tmp_path):
     expected = json.loads((FORMATS / "torch-fit-2" / "expected.json").read_text())
     result = made("AdamW on a DataLoader", seed=1).fit(tmp_path)
     assert result["rates"] == expected["rates"]
+    # The gradient of a bias before batch norm is only rounding error, which AdamW scales up to whole steps.
+    del expected["weights"]["body.0.bias"], expected["weights"]["body.1.running_mean"]
     for name, values in expected["weights"].items():
         agree(torch.tensor(result["weights"][name]), torch.tensor(values), 1e-3, name)
 

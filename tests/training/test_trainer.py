@@ -1,6 +1,7 @@
 """The trainer, whole and in parts; optimizers and schedules."""
 
 import gc
+import re
 import tracemalloc
 import weakref
 
@@ -288,8 +289,9 @@ def test_a_step_is_one_native_call_that_allocates_nothing(monkeypatch):
     tracemalloc.stop()
     assert len(calls) == 1 and peak < 10_000  # the loss, and Python's own small objects
     sources = [launch.source for launch in trainer._step.prepare("step", batch, {}).program._schedule.launches]
-    declared = [line for source in sources for line in source.splitlines() if line.startswith("declare")]
-    assert declared and all("@llvm." in line for line in declared)  # no kernel can call an allocator
+    text = "\n".join(sources)
+    external = set(re.findall(r"@([\w.]+)\(", text)) - set(re.findall(r"define .*@([\w.]+)\(", text))
+    assert external and all(name.startswith("llvm.") for name in external)  # no kernel can call an allocator
 
 
 def test_dropping_a_trainer_frees_its_arena_at_once():
