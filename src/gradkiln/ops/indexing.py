@@ -17,7 +17,7 @@ from gradkiln.loops.index import Position
 from gradkiln.loops.values import Value, literal, maximum, minimum
 from gradkiln.ops import elementwise as ew
 from gradkiln.ops.batch_split import split_as
-from gradkiln.ops.constants import iota
+from gradkiln.ops.constants import fill, iota
 from gradkiln.ops.reduction import Kind, reduce
 from gradkiln.ops.views import expand, reshape
 
@@ -112,6 +112,11 @@ def spread_index(x: Node, index: Node, axis: int) -> Node:
 def take(x: Node, index: Node, axis: int) -> Node:
     """Return the slices of `x` along `axis` that `index` names. The shape of `index` replaces that axis."""
     return reshape(gather(x, spread_index(x, index, axis), axis), x.shape[:axis] + index.shape + x.shape[axis + 1 :])
+
+
+def index_counts(index: Node, rows: int) -> Node:
+    """Count how often each row occurs in `index`."""
+    return Node(Scatter(0), [fill(1, (index.size,), int64), reshape(index, (index.size,))], (rows,), int64)
 
 
 @split_as(None)  # Each shard checks its own indices.

@@ -25,6 +25,16 @@ def test_values_and_gradients(arrange):
     compare(layer, TOKENS, normal(5, 42), normal(42, 9), eager=False)
 
 
+@pytest.mark.parametrize("spoiled", ["table", "weight"])
+def test_rows_that_are_not_looked_up_take_no_part(spoiled):
+    table, weight = normal(8, 42), normal(42, 9)
+    if spoiled == "table":
+        table[5], table[7, 1] = np.nan, np.inf
+    else:
+        weight[1, 2] = np.nan
+    compare(lambda api, tokens, table, w: api.F.embedding(tokens, table) @ w, TOKENS, table, weight, eager=False)
+
+
 def test_the_work_of_a_step_follows_the_size_of_the_table():
     model = nn.Sequential(nn.Embedding(5, 42), nn.Linear(42, 9))
     trainer = gk.Trainer(model, lambda model, x: model(x).tanh().sum(), optim.SGD(model.parameters(), 0.1))

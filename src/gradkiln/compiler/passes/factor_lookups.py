@@ -5,14 +5,16 @@ table E, the one-hot matrix P of the indices, and an upstream gradient G, the th
 
     (P @ E) @ W = P @ (E @ W)        (P @ E).T @ G = E.T @ (P.T @ G)        P.T @ (G @ W.T) = (P.T @ G) @ W.T
 
-A product with P is a gather, and one with P.T is a scatter.
+A product with P is a gather, and one with P.T is a scatter. Rows that no index names are masked, since they are in no
+term of the left sides, and zero times their NaN or infinity would be NaN.
 """
 
 from collections.abc import Sequence
 
 from gradkiln.graph.graph import Graph
 from gradkiln.graph.node import Node
-from gradkiln.ops.indexing import Gather, Scatter, spread_index, take
+from gradkiln.ops import elementwise as ew
+from gradkiln.ops.indexing import Gather, Scatter, index_counts, spread_index, take
 from gradkiln.ops.matmul import Matmul, matmul
 from gradkiln.ops.views import Expand, Permute, Reshape, permute, reshape, swap_axes
 from gradkiln.sizes.dims import is_one, typical
@@ -48,7 +50,7 @@ def _weight_gradient(columns: Node, upstream: Node) -> Node | None:
     if len(columns.shape) != 2 or (found := _lookup(columns, 0)) is None:
         return None
     table, indices = found
-    return matmul(swap_axes(table), _sums_by_index(upstream, indices, table.shape[0]))
+    return matmul(swap_axes(_named_rows(table, indices)), _sums_by_index(upstream, indices, table.shape[0]))
 
 
 def _table_gradient(node: Node) -> Node | None:
@@ -61,7 +63,7 @@ def _table_gradient(node: Node) -> Node | None:
         order = _without_axis(view.op.inverse, view_axis) if isinstance(view.op, Permute) else None
         indices = _rearranged(indices, view.inputs[0].shape, source_axis, order)
     upstream, weights = product.inputs
-    return matmul(_sums_by_index(upstream, indices, node.shape[0]), weights)
+    return _named_rows(matmul(_sums_by_index(upstream, indices, node.shape[0]), weights), indices)
 
 
 def _lookup(x: Node, axis: int) -> tuple[Node, Node] | None:
@@ -107,6 +109,11 @@ def _without_axis(order: Sequence[int], dropped: int) -> list[int]:
 def _rearranged(indices: Node, shape: Sequence[int], features: int, order: Sequence[int] | None) -> Node:
     """Permute the indices, or else reshape them to `shape` without its axis of features."""
     return reshape(indices, (*shape[:features], *shape[features + 1 :])) if order is None else permute(indices, order)
+
+
+def _named_rows(table: Node, indices: Node) -> Node:
+    """Return the table with zeros in the rows that no index names."""
+    return ew.where(reshape(ew.less(0, index_counts(indices, table.shape[0])), (table.shape[0], 1)), table, 0)
 
 
 def _sums_by_index(values: Node, indices: Node, count: int) -> Node:

@@ -1,11 +1,9 @@
 """Embedding look-up. A file named `embedding` would be shadowed by the function `F.embedding`."""
 
-from gradkiln._dtypes import int64
 from gradkiln._errors import ArgumentError, ShapeError
 from gradkiln.graph.node import Node
 from gradkiln.ops import elementwise as ew
-from gradkiln.ops.constants import fill
-from gradkiln.ops.indexing import Scatter, take
+from gradkiln.ops.indexing import index_counts, take
 from gradkiln.ops.normalization import vector_norm
 from gradkiln.ops.views import overwrite, reshape
 from gradkiln.tensors.indexing import checked
@@ -26,14 +24,9 @@ def normalize_padding_idx(padding_idx: int | None, rows: int) -> int | None:
     return row % rows
 
 
-def _lookup_counts(index: Node, rows: int) -> Node:
-    """Count how often each row occurs in `index`."""
-    return Node(Scatter(0), [fill(1, (index.size,), int64), reshape(index, (index.size,))], (rows,), int64)
-
-
 def _renormalized(index: Node, table: Node, max_norm: ew.Operand, norm_type: float) -> Node:
     rows = table.shape[0]
-    looked_up = reshape(ew.less(0, _lookup_counts(checked(index, rows, wraps=False), rows)), (rows, 1))
+    looked_up = reshape(ew.less(0, index_counts(checked(index, rows, wraps=False), rows)), (rows, 1))
     norm = vector_norm(require_float("max_norm", table), norm_type, [1])
     scaled = ew.mul(table, ew.div(max_norm, ew.add(norm, _RENORM_EPS)))
     return ew.where(ew.bitwise_and(looked_up, ew.less(max_norm, norm)), scaled, table)
@@ -67,7 +60,7 @@ def embedding(
         rows = surrogate = take(table, index, 0)
         column = reshape(index, (*index.shape, 1))
         if scale_grad_by_freq and table.dtype.kind == "f":
-            surrogate = ew.div(surrogate, ew.cast(take(_lookup_counts(index, table.shape[0]), column, 0), table.dtype))
+            surrogate = ew.div(surrogate, ew.cast(take(index_counts(index, table.shape[0]), column, 0), table.dtype))
         if padding is not None and table.dtype.kind == "f":
             surrogate = ew.where(ew.equal(column, padding), 0, surrogate)
         return rows if surrogate is rows else overwrite(surrogate, rows)
