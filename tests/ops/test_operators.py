@@ -107,7 +107,7 @@ def test_functions_are_within_a_few_roundings_over_their_whole_range(name, dtype
 
 @pytest.mark.parametrize(("name", "options"), [("gelu", {}), ("gelu", {"approximate": "tanh"}), ("silu", {})])
 def test_smooth_activations_and_their_slopes_are_within_a_few_roundings(name, options):
-    x = np.concatenate([np.linspace(0, 15, 30001), np.geomspace(1e-30, 1e9, 999), [np.nan]])
+    x = np.concatenate([np.linspace(0, 15, 30001), np.geomspace(1e-30, 1e38, 999), [np.nan]])
     x = np.concatenate([x, -x]).astype(np.float32)
     exact = torch.tensor(x, dtype=torch.float64, requires_grad=True)
     expected = getattr(torch.nn.functional, name)(exact, **options)

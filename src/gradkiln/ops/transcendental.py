@@ -56,6 +56,7 @@ softplus: Elementwise = unary(
 # The tanh approximation of GELU is `x * sigmoid(x * (a + b * x**2))`, since `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`.
 GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
+_GELU_SATURATION = 30  # Beyond this, that sigmoid is exactly 0 or 1, even in float64.
 
 
 def _numpy_normal_cdf(x: Array) -> Array:
@@ -77,8 +78,9 @@ def _gated_slope_derivative(dy: Node, y: Node, u: Node, v: Node) -> Sequence[Nod
     return [mul(by_v, add(mul(v, sub(1, add(gate, gate))), 1)), by_v]
 
 
-def _cubic(x: Node, factor: float) -> Node:
-    return mul(x, add(mul(mul(x, x), factor), GELU_LINEAR))
+def _gelu_by_tanh_slope(x: Node, y: Node) -> Node:
+    x = ew.clamp(x, -_GELU_SATURATION, _GELU_SATURATION)  # An infinite cube would be multiplied by zero.
+    return _gated_slope(*(mul(x, add(mul(mul(x, x), n * GELU_CUBIC), GELU_LINEAR)) for n in (1, 3)))
 
 
 # These activations and their slopes are each one operator, so that only x is kept for the backward pass.
@@ -102,7 +104,7 @@ gelu_by_tanh: Elementwise = unary(
     "gelu_by_tanh",
     lambda x: x * ew.sigmoid.numpy(x * (GELU_LINEAR + GELU_CUBIC * x * x)),
     lambda x: x * libm.sigmoid(x * values.multiply_add(x * x, GELU_CUBIC, GELU_LINEAR)),
-    lambda x, y: _gated_slope(_cubic(x, GELU_CUBIC), _cubic(x, 3 * GELU_CUBIC)),
+    _gelu_by_tanh_slope,
 )
 silu: Elementwise = unary(
     "silu", lambda x: x * ew.sigmoid.numpy(x), lambda x: x * libm.sigmoid(x), lambda x, y: _gated_slope(x, x), cost=29
