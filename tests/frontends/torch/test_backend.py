@@ -157,6 +157,17 @@ def test_an_unused_result_that_the_gradient_passes_through_costs_no_second_forwa
     assert len(runs) == 2 + detached
 
 
+def test_a_large_input_that_pytorch_does_not_save_may_change_before_the_backward_pass():
+    def use(model):
+        x = torch.randn(1 << 16, 4)  # Its activation is large enough to be worth recomputing.
+        loss = model(x).square().mean()
+        x.zero_()
+        loss.backward()
+        return []
+
+    same_effects(use, Function(lambda self, x: self.a(x.tanh())))
+
+
 def test_graph_breaks_and_writes_across_them():
     def function(self, x, count):
         h = self.a(x)

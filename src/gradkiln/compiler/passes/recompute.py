@@ -55,7 +55,9 @@ def _choose_dropped(graph: Graph, nodes: list[Node], stored: set[Node]) -> tuple
 
     def is_cheap(node: Node, recipe: _Recipe) -> bool:
         loaded = sum(leaf.typical_nbytes for leaf in recipe.leaves) / node.typical_nbytes
-        new = sum(x.typical_nbytes for x in recipe.leaves if x not in kept and not is_state(x)) / node.typical_nbytes
+        # State is in memory anyway. But if the graph saves, its caller may overwrite an input after the forward phase.
+        added = (x for x in recipe.leaves if x not in kept and (graph.saves or not is_state(x)))
+        new = sum(x.typical_nbytes for x in added) / node.typical_nbytes
         return loaded <= _MAX_LOADED and new <= _MAX_NEWLY_KEPT and overwritten.isdisjoint(recipe.leaves)
 
     for node in nodes:
