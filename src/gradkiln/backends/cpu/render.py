@@ -136,12 +136,14 @@ class _LlvmRenderer:
         self._registers: dict[ir.Register, str] = {}
         # This names the values that dominate the current point. Leaving a block removes those that it added.
         self._known: dict[Hashable, str] = {kernel.task: "%task"}
+        # Non-temporal stores are weakly ordered, so only a fence keeps another core from reading what they replace.
+        self._needs_fence = False
         self._effects: dict[int, set[object]] = {}
         _note_effects(kernel.body, self._effects)
 
     def module(self) -> str:
         self._statements(self._kernel.body)
-        body, self._body = self._body.lines, FunctionBody(self._serials)
+        body, self._body = self._body.lines + ["fence seq_cst"] * self._needs_fence, FunctionBody(self._serials)
         for buffer, name in self._buffers.items():
             if buffer.space == "scratch":
                 offset = self._number(buffer.byte_offset)
@@ -429,7 +431,7 @@ class _LlvmRenderer:
                 arguments = [(_type(dtype, width), wide), ("ptr", address), (_type(boolean, width), mask)]
                 self._body.lines.append(_call("void", f"masked.store.{_suffix(dtype, width)}.p0", arguments))
             elif store.non_temporal:
-                # The locked instruction with which a thread reports its tasks makes these stores visible to others.
+                self._needs_fence = True
                 hint = f"align {CACHE_LINE}, !nontemporal !{{i32 1}}"
                 self._body.lines.append(f"store {kind} {value}, ptr {address}, {hint}")
             else:
