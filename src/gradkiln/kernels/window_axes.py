@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 
-from gradkiln.loops.index import ceil_div
+from gradkiln.loops.index import Index, ceil_div
+from gradkiln.loops.values import Value, index_value, within
 from gradkiln.ops.window import Window
+from gradkiln.sizes.dims import is_always_at_most
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,18 @@ class Axis:
     @cached_property
     def shifts(self) -> list[int]:
         return sorted({shift for phase in self.phases for _, shift in phase})
+
+    @property
+    def always_reaches_source(self) -> bool:
+        """Whether it is certain that every position with taps has one that lies inside the source."""
+        has_unshifted_taps = all(any(shift == 0 for _, shift in phase) for phase in self.phases if phase)
+        return has_unshifted_taps and is_always_at_most((self.points - 1) * self.step, self.source - 1)
+
+    def reaches_source(self, position: Index) -> Value:
+        """Return whether any tap of a position lies inside the source."""
+        point, own_phase = position // len(self.phases), index_value(position % len(self.phases))
+        taps = ((number, shift) for number, phase in enumerate(self.phases) for _, shift in phase)
+        return reduce(or_, (own_phase.equals(n) & within(point * self.step + shift, self.source) for n, shift in taps))
 
 
 Axes = tuple[Axis, ...]

@@ -39,3 +39,15 @@ def test_both_gradients_are_one_kernel():
 def test_narrow_groups(groups, width, kernel, stride):
     x, weight = normal(2, groups * width, 9, 12), normal(groups * width, width, *np.broadcast_to(kernel, 2))
     compare(lambda api, x, w: api.F.conv2d(x, w, None, stride, 1, 1, groups), x, weight, eager=False)
+
+
+@pytest.mark.parametrize(("dilation", "unread"), [(1, 11), (3, 1)])
+def test_nan_in_a_pixel_that_no_window_reads_stays_out_of_the_gradient(dilation, unread):
+    def gradient(x, weight):
+        weight = weight.detach().requires_grad_()
+        return gk.autograd.grad(nn.functional.conv2d(x, weight, None, 2, 0, dilation, 20).sum(), [weight])[0]
+
+    x, weight, compiled = normal(2, 20, 12, 12), normal(20, 1, 3, 3), gk.compile(gradient)
+    expected = compiled(x, weight).numpy()
+    x[:, :, unread], x[..., unread] = np.nan, np.inf
+    np.testing.assert_array_equal(compiled(x, weight).numpy(), expected)

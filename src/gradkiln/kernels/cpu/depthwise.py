@@ -29,7 +29,7 @@ from gradkiln.kernels.fusion import FusedBody
 from gradkiln.kernels.window_axes import Tap, taps_by_phase
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel
-from gradkiln.loops.values import Value, index_value, literal, multiply_add
+from gradkiln.loops.values import Value, index_value, literal, multiply_add, select
 
 _CHAINS = 3  # More chains of multiply-adds would hide more latency, but each costs one more addition.
 _SPARE_REGISTERS = 3  # The weight gradient's sums leave this many registers for their operands.
@@ -141,7 +141,7 @@ class _DepthwiseTask:
 
     def __init__(self, body: FusedBody, plan: Blocking, source: Node) -> None:
         k, m_blocks = body.k, plan.m_blocks
-        self.body, self.lanes, self.results = body, plan.tile.lanes, m_blocks.results
+        self.body, self.lanes, self.axes, self.results = body, plan.tile.lanes, m_blocks.axes, m_blocks.results
         self._k, self._plan, self._source, self._channels = k, plan, source, source.shape[-1]
         self.m_block, self._block = k.parallel(m_blocks.grid.count, ceil_div(self._channels, plan.kc))
         self._corner = m_blocks.grid.corner(self.m_block)
@@ -214,6 +214,9 @@ class _WeightGradientSums:
 
     def keep_input(self, at: Position, channel: Index) -> None:
         value = self._task.body.value(self._node.inputs[1], (*at, channel))
+        for axis, position in zip(self._task.axes, at, strict=True):
+            if not axis.always_reaches_source:  # A pixel that no window reads meets only zeros, but it may be NaN.
+                value = select(axis.reaches_source(position), value, 0)
         self._k.store(self._inputs, self._task.in_plane(at, channel.lanes), value)
 
     def store(self, channel: Index) -> None:
