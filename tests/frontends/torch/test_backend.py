@@ -168,6 +168,18 @@ def test_a_large_input_that_pytorch_does_not_save_may_change_before_the_backward
     same_effects(use, Function(lambda self, x: self.a(x.tanh())))
 
 
+@pytest.mark.parametrize("written", [lambda x: x, lambda x: x.data])
+def test_a_small_input_that_pytorch_does_not_save_may_change_too(written):
+    def use(model):
+        x, shift = torch.randn(3, 4), torch.randn(4)
+        loss = model(x, shift).square().mean()
+        written(shift).add_(1)
+        loss.backward()
+        return []
+
+    same_effects(use, Function(lambda self, x, shift: (x + shift) * self.a.bias))
+
+
 def test_graph_breaks_and_writes_across_them():
     def function(self, x, count):
         h = self.a(x)

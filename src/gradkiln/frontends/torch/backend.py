@@ -178,6 +178,8 @@ class _Step(torch.autograd.Function):
         ctx.versions = {n: (weakref.ref(x), x._version) for n, x in tensors.items() if not x.is_inference()}
         # PyTorch refuses a backward pass if a saved tensor has changed, but does not check one saved as `.data`.
         checked = set(program.read_by_backward)
+        # The caller is free to change an input that eager PyTorch would not have saved.
+        tensors |= {n: tensors[n].clone() for n in program.read_only_to_recompute}
         ctx.positions = list(tensors)
         ctx.save_for_backward(token, *(x if n in checked else x.data for n, x in tensors.items()))
         ctx.mark_non_differentiable(*(x for n, x in enumerate(outputs) if n not in program.differentiable))

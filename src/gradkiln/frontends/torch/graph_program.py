@@ -23,7 +23,7 @@ from gradkiln.frontends.torch.symints.numbers import for_user
 from gradkiln.frontends.torch.traced_tensor import TracedTensor, TracedValue
 from gradkiln.frontends.torch.tracer import Tracer
 from gradkiln.graph.graph import Graph, Input, Phase, input_node
-from gradkiln.graph.node import Node
+from gradkiln.graph.node import Node, ancestors
 from gradkiln.jit.trace import trace_call, tracing_sizes
 from gradkiln.ops.views import Permute, permute
 from gradkiln.runtime.arena import Arena
@@ -127,6 +127,12 @@ def _dense(layout: Layout) -> Layout:
     )
 
 
+def _backward_operands(phases: Sequence[Phase]) -> set[Node]:
+    """Return the nodes that the backward pass names itself, or through views."""
+    roots = (root for phase in phases for root in phase.roots)
+    return {x for node in ancestors(roots, lambda node: node.origin.backward or node.op.is_view) for x in node.inputs}
+
+
 class GraphProgram:
     """A template's program for some shapes, which end with the template's integers.
 
@@ -164,6 +170,9 @@ class GraphProgram:
         self.read_by_backward = [
             n for n, x in self._slots.items() if self._gradients and self._program.reads(x.node, _BACKWARD)
         ]
+        # Kernels also recompute forward values from inputs. Autograd would have saved the value, and not those inputs.
+        direct = _backward_operands(phases[_BACKWARD:])
+        self.read_only_to_recompute = {n for n in self.read_by_backward if self._slots[n].node not in direct}
         self._dynamic_inputs = [n for n, slot in self._slots.items() if slot.is_dynamic]
 
     def _trace(
