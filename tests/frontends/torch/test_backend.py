@@ -180,6 +180,21 @@ def test_a_small_input_that_pytorch_does_not_save_may_change_too(written):
     same_effects(use, Function(lambda self, x, shift: (x + shift) * self.a.bias))
 
 
+def test_the_backward_pass_keeps_looked_up_rows_and_not_their_table(monkeypatch):
+    programs, forward = [], GraphProgram.forward
+    monkeypatch.setattr(GraphProgram, "forward", lambda self, *args: programs.append(self) or forward(self, *args))
+
+    def use(model):
+        table = torch.randn(50, 4)
+        loss = model(table, torch.tensor([3, 7])).square().mean()
+        table.zero_()
+        loss.backward()
+        return []
+
+    same_effects(use, Function(lambda self, table, ids: torch.nn.functional.embedding(ids, table) * self.a.bias))
+    assert programs and not any(program.read_only_to_recompute for program in programs)
+
+
 def test_graph_breaks_and_writes_across_them():
     def function(self, x, count):
         h = self.a(x)

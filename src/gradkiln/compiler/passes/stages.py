@@ -12,6 +12,7 @@ from gradkiln.graph.graph import Graph, Input, Phase, is_state
 from gradkiln.graph.node import Node, ancestors
 from gradkiln.ops.elementwise import cast
 from gradkiln.ops.host_call import HostCall
+from gradkiln.ops.indexing import Gather
 from gradkiln.ops.views import Copy, copy
 
 DERIVED, CHECKS, FIRST_PHASE = range(3)
@@ -27,12 +28,25 @@ def is_frozen(node: Node, frozen: Container[Node]) -> bool:
 
 
 def save_state(graph: Graph) -> Graph:
-    """Copy state that the first phase overwrites, where a later phase still needs the old value."""
+    """Copy state that the first phase overwrites, where a later phase still needs the old value.
+
+    If the graph saves, its caller may overwrite state too. So the rows that were looked up in a table are copied.
+    """
     needed = set(ancestors(root for phase in graph.phases[1:] for root in phase.roots))
     copies = {state: copy(state, state.order) for state in graph.phases[0].writes if state in needed}
-    if not copies:
-        return graph
-    return graph.rewrite(lambda node, _: node.with_inputs([copies.get(x, x) for x in node.inputs]))
+    lookups = set(filter(_is_lookup, needed)) if graph.saves else set()
+
+    def rule(node: Node, original: Node) -> Node:
+        node = node.with_inputs([copies.get(x, x) for x in node.inputs])
+        return copy(node, node.order) if original in lookups else node
+
+    return graph.rewrite(rule) if copies or lookups else graph
+
+
+def _is_lookup(node: Node) -> bool:
+    if not isinstance(node.op, Gather) or node.origin.backward or node.typical_size >= node.inputs[0].typical_size:
+        return False
+    return any(map(is_state, ancestors(node.inputs[:1], lambda x: x.op.is_view or is_state(x))))
 
 
 def copy_host_operands(graph: Graph) -> Graph:
