@@ -120,6 +120,12 @@ def test_smooth_activations_and_their_slopes_are_within_a_few_roundings(name, op
     np.testing.assert_allclose(slopes[0].numpy(), exact.grad.numpy(), rtol=0, atol=roundings * eps)
 
 
+def test_the_negative_tail_of_gelu_keeps_three_digits():
+    x = np.linspace(-4.5, -1, 999, dtype=np.float32)
+    expected = torch.nn.functional.gelu(torch.tensor(x, dtype=torch.float64))
+    np.testing.assert_allclose(gk.compile(F.gelu)(x).numpy(), expected.numpy(), rtol=5e-4)
+
+
 @pytest.mark.parametrize("name", [*FUNCTIONS, "sqrt", "relu", "sigmoid", "abs", "floor", "ceil", "round", "trunc"])
 def test_special_values(name):
     x = np.float32([0, -0.0, np.inf, -np.inf, np.nan, -1, 1, 200, -200])

@@ -33,15 +33,18 @@ _SATURATION, _HUGE = 20, 1e9
 
 # These minimax polynomials serve GELU in float32. Each keeps the error of the final result near 1e-7.
 _EXP2_SERIES = (1, 0.693146978, 0.24022242, 0.0555073376, 0.00967151802, 0.00132647426)  # 2**r, for |r| <= 1 / 2
-# log2 Phi(-a), for a >= 0
-_LOG2_TAIL = (-1, -1.15111686, -0.45908273, -0.0529267506, 0.00772405343, -6.47761384e-4, 1.7755659e-5)
+# log2 Phi(-a), for a >= 0. Up to a = 4.5, Phi also keeps three significant digits.
+_LOG2_TAIL = (
+    -1, -1.15111101, -0.459145145, -0.0527149367, 0.007405097, -4.09458114e-4, -7.16476222e-5, 1.53938233e-5,
+    -8.75879785e-7,
+)  # fmt: skip
 # log2 (gelu'(-a) / (root - a)), for a >= 0
 _SLOPE_ROOT = 0.7517915247
 _LOG2_SLOPE = (
     -0.588404556, -0.383188992, -0.560697163, -0.0547572817, 0.0146797106, -2.85460456e-3, 3.47868614e-4, -1.94070608e-5
 )  # fmt: skip
 # The two logarithms fall steadily until they are -127 at these arguments, where their powers become exactly 0.
-_TAIL_END, _SLOPE_END = 12.292, 10.584
+_TAIL_END, _SLOPE_END = 11.387, 10.584
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
