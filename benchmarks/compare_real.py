@@ -28,7 +28,7 @@ def all_models() -> dict[str, Callable[[], tuple]]:
 
 def contender(name: str, mode: str, threads: int, folder: str) -> tuple[Callable[[], float], Callable[[], dict]]:
     os.environ.update(GRADKILN_THREADS=str(threads), GRADKILN_CACHE=f"{folder}/{mode}")
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/inductor")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"  # PyTorch sets its lasting one in the parent process.
     import torch
 
     torch.set_num_threads(threads)
