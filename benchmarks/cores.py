@@ -21,7 +21,7 @@ from gradkiln.backends.cpu.backend import CpuBackend
 CORES = (2, 16, 64)
 # These are assumptions. A launch moves a few cache lines in turn, and then each worker adds to one counter.
 LAUNCH_SECONDS, LAUNCH_SECONDS_PER_CORE = 1e-6, 0.1e-6
-TIMED_STEPS, WORST_KERNELS = 3, 5
+FIRST_STEPS, TIMED_STEPS, WORST_KERNELS = 2, 3, 5
 
 
 def python_seconds(trainer: gk.Trainer, batch: dict[str, Any]) -> float:
@@ -34,6 +34,8 @@ def python_seconds(trainer: gk.Trainer, batch: dict[str, Any]) -> float:
         native.append(time.perf_counter() - start)
         return completed
 
+    for _ in range(FIRST_STEPS):
+        trainer.step(**batch)
     with mock.patch.object(CpuBackend, "run", timed_run):
         for _ in range(TIMED_STEPS):
             native.clear()

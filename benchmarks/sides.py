@@ -25,7 +25,7 @@ def resident_bytes(field: str) -> int:
 
 
 def pytorch(name: str, mode: str, threads: int, folder: str) -> tuple[Callable[[], float], Callable[[], dict]]:
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{folder}/inductor")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
     import torch
     from workloads import WORKLOADS, torch_step
 
