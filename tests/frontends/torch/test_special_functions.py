@@ -59,3 +59,12 @@ def test_every_element_has_nearly_all_its_digits(name):
     narrow, wide = (gk.compile(both) if name in sample(FUNCTIONS, 5) else both)(gk.tensor(points))
     np.testing.assert_allclose(narrow, expected, rtol=2e-7, atol=1e-37)
     np.testing.assert_allclose(wide, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["k0", "k1e", "j0", "j1", "y0", "y1"])
+def test_the_slopes_of_bessel_functions(name):
+    function, exact, _ = FUNCTIONS[name]
+    points = [0.3, 1.9, 7.25]
+    x = gk.tensor(points, dtype=gk.float64, requires_grad=True)
+    (slopes,) = gk.autograd.grad(apply(function, x).sum(), [x])
+    np.testing.assert_allclose(slopes, [float(mpmath.diff(exact, point)) for point in points], rtol=1e-10)

@@ -128,6 +128,13 @@ class BesselK(Composite):
         near, far = (mul(near, ew.exp(x)), far) if self.is_scaled else (near, mul(far, ew.exp(neg(x))))
         return where(ew.less_equal(x, _NEAR), near, far)
 
+    def slopes(self, y: Node, *operands: Node) -> Sequence[Node]:
+        (x,) = operands
+        slope = neg(BesselK(1 - self.n, self.is_scaled)(x))
+        if self.n:
+            slope = sub(slope, div(y, x))
+        return [add(slope, y) if self.is_scaled else slope]
+
 
 @dataclass(frozen=True)
 class BesselJ(Composite):
@@ -138,6 +145,11 @@ class BesselJ(Composite):
         size, phase = ew.absolute(x), (2 * self.n + 1) * math.pi / 4
         far = mul(_wave(self.n, size, phase, precision), ew.sqrt(div(2 / math.pi, size)))
         return where(ew.less_equal(size, _NEAR), _series(self.n, x, -1), mul(far, ew.sign(x)) if self.n else far)
+
+    def slopes(self, y: Node, *operands: Node) -> Sequence[Node]:
+        (x,) = operands
+        other, is_zero = BesselJ(1 - self.n)(x), ew.equal(x, 0)
+        return [sub(other, where(is_zero, 0.5, div(y, where(is_zero, 1, x)))) if self.n else neg(other)]
 
 
 @dataclass(frozen=True)
@@ -150,6 +162,11 @@ class BesselY(Composite):
         near = where(ew.equal(x, 0), -math.inf, mul(sub(series, div(1, x)) if self.n else series, 2 / math.pi))
         far = mul(_wave(self.n, x, (2 * self.n + 3) * math.pi / 4, precision), ew.sqrt(div(2 / math.pi, x)))
         return where(ew.less_equal(x, _NEAR), near, far)
+
+    def slopes(self, y: Node, *operands: Node) -> Sequence[Node]:
+        (x,) = operands
+        other = BesselY(1 - self.n)(x)
+        return [where(ew.equal(x, 0), math.inf, sub(other, div(y, x))) if self.n else neg(other)]
 
 
 class AiryAi(Composite):

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from gradkiln._errors import ArgumentError
 from gradkiln.frontends.torch.layouts import ResultSpec
 from gradkiln.frontends.torch.registry import rule
@@ -44,11 +46,12 @@ _NOT_DIFFERENTIABLE: dict[str, Callable[..., Node]] = {
     "special_airy_ai": bessel.AiryAi(),
     "special_spherical_bessel_j0": bessel.spherical_j0,
 }
+_BESSEL = _DIFFERENTIABLE if torch.__version__ >= "2.15" else _NOT_DIFFERENTIABLE
 for _order in (0, 1):
-    _NOT_DIFFERENTIABLE[f"special_bessel_j{_order}"] = bessel.BesselJ(_order)
-    _NOT_DIFFERENTIABLE[f"special_bessel_y{_order}"] = bessel.BesselY(_order)
-    _NOT_DIFFERENTIABLE[f"special_modified_bessel_i{_order}"] = bessel.BesselI(_order)
-    _NOT_DIFFERENTIABLE[f"special_modified_bessel_k{_order}"] = bessel.BesselK(_order)
+    _BESSEL[f"special_bessel_j{_order}"] = bessel.BesselJ(_order)
+    _BESSEL[f"special_bessel_y{_order}"] = bessel.BesselY(_order)
+    _BESSEL[f"special_modified_bessel_i{_order}"] = bessel.BesselI(_order)
+    _BESSEL[f"special_modified_bessel_k{_order}"] = bessel.BesselK(_order)
     _NOT_DIFFERENTIABLE[f"special_scaled_modified_bessel_k{_order}"] = bessel.BesselK(_order, is_scaled=True)
 for _kind in "tuvw":
     _NOT_DIFFERENTIABLE[f"special_chebyshev_polynomial_{_kind}"] = Chebyshev(_kind, is_shifted=False)
