@@ -21,6 +21,8 @@ _ON_HOST = (
 SHORTFALLS = {
     **dict.fromkeys(f"{_SHAPE_FROM_DATA} {_PYTHON_RESULT} {_ONLY_ON_CUDA} {_IN_UINT64}".split(), "refused"),
     **dict.fromkeys(_ON_HOST.split(), "host call"),
+    # Older releases lack this record.
+    **dict.fromkeys({"nn.functional.interpolate.inter-area"} & operators().keys(), "host call"),
 }
 
 

@@ -3,7 +3,7 @@
 import mpmath
 import numpy as np
 import pytest
-from oracle import sample
+from oracle import gradients_of, sample
 
 import gradkiln as gk
 from gradkiln.ops.special import bessel, error, gamma
@@ -65,6 +65,5 @@ def test_every_element_has_nearly_all_its_digits(name):
 def test_the_slopes_of_bessel_functions(name):
     function, exact, _ = FUNCTIONS[name]
     points = [0.3, 1.9, 7.25]
-    x = gk.tensor(points, dtype=gk.float64, requires_grad=True)
-    (slopes,) = gk.autograd.grad(apply(function, x).sum(), [x])
-    np.testing.assert_allclose(slopes, [float(mpmath.diff(exact, point)) for point in points], rtol=1e-10)
+    _, slopes = gradients_of(lambda api, x: apply(function, x), [np.array(points)], np.ones(3))
+    np.testing.assert_allclose(slopes[0], [float(mpmath.diff(exact, point)) for point in points], rtol=1e-10)
