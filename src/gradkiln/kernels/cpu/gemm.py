@@ -32,26 +32,21 @@ from gradkiln.kernels.window_axes import taps_by_phase
 from gradkiln.loops.builder import Builder
 from gradkiln.loops.index import ZERO, Index, Position, ceil_div, lane, ravel, unravel
 from gradkiln.loops.kernel import Buffer
-from gradkiln.loops.values import Value, index_value, literal, select, shuffle
+from gradkiln.loops.values import Value, index_value, select, shuffle
 from gradkiln.sizes.dims import typical
 
 
-def queue_epilogue(body: FusedBody, queue: PrefetchQueue, block: BlockGrid, corner: Position, share: WorkShare) -> None:
+def queue_epilogue(queue: PrefetchQueue, block: BlockGrid, corner: Position, share: WorkShare) -> None:
     """Queue a share of what the epilogue will touch in the block of the result at `corner`."""
-    anchor, reductions, (*rows, width) = body.fusion.anchor, body.fusion.reductions, block.lengths
-    assert anchor is not None
-    body.given[anchor] = lambda at: literal(0, anchor.dtype, at[-1].lanes)
+    *rows, width = block.lengths
     start, count = share.bounds(math.prod(rows))
 
-    def run(row: Index, column: Index) -> None:
+    def position(row: Index, column: Index) -> Position:
         along = zip(corner, (*unravel(start + row, rows), column.first_lane), block.sizes, strict=True)
         *outer, first = ((origin + within).at_most(size - 1) for origin, within, size in along)
-        at = (*outer, first + lane(column.lanes))
-        body.store_members({x: body.member(x, at) for x in body.fusion.members if x not in reductions}, at)
-        for reduction in reductions:
-            body.term(reduction, at)
+        return *outer, first + lane(column.lanes)
 
-    queue.add(run, count, width)
+    queue.add_epilogue(position, count, width)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,7 +188,7 @@ class CpuGemm(MBlockedOp):
             top = next_k * plan.kc
             packed.prefetch(queue, read_source, next_corner, top, (K - top).at_most(plan.kc), share)
             with k.when(index_value(k_block).equals(k_blocks - 1)):
-                queue_epilogue(body, queue, grid, (*origin, n_block * plan.nc), share)
+                queue_epilogue(queue, grid, (*origin, n_block * plan.nc), share)
 
         for k_block in k.serial(0, k_blocks):
             step_count = (K - k_block * plan.kc).at_most(plan.kc)

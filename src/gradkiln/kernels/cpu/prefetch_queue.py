@@ -13,7 +13,7 @@ from functools import reduce
 from gradkiln._dtypes import DType, int64
 from gradkiln.kernels.fusion import FusedBody
 from gradkiln.loops.builder import CACHE_LINE
-from gradkiln.loops.index import ZERO, Index, IndexLike, as_index, ceil_div, lane
+from gradkiln.loops.index import ZERO, Index, IndexLike, Position, as_index, ceil_div, lane
 from gradkiln.loops.kernel import Buffer
 from gradkiln.loops.values import Value, index_value, literal, maximum, minimum
 from gradkiln.sizes.dims import typical
@@ -52,6 +52,20 @@ class PrefetchQueue:
                 with k.dry_run(push):
                     access(run, entry * self._entry_length + lane(2))
         self._typical_count += len(seen) * typical(runs.high) * typical(entries.high)
+
+    def add_epilogue(self, position: Callable[[Index, Index], Position], runs: IndexLike, length: IndexLike) -> None:
+        """List the memory that the epilogue touches at each `position(run, column)` of the anchor's result."""
+        body, anchor, reductions = self._body, self._body.fusion.anchor, self._body.fusion.reductions
+        assert anchor is not None
+        body.given[anchor] = lambda at: literal(0, anchor.dtype, at[-1].lanes)
+
+        def run_epilogue(run: Index, column: Index) -> None:
+            at = position(run, column)
+            body.store_members({x: body.member(x, at) for x in body.fusion.members if x not in reductions}, at)
+            for reduction in reductions:
+                body.term(reduction, at)
+
+        self.add(run_epilogue, runs, length)
 
     def outlined_loop(self, count: Index, *inner: Index) -> Iterator[tuple[Index, Callable[[], None]]]:
         """Emit an outlined loop that empties the queue. Yield its variable, and a function that emits some prefetches.

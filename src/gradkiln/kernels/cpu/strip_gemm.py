@@ -282,16 +282,8 @@ class _StripTask:
                 sums.accumulate(number)
 
     def _queue_epilogue(self, top: Index, rows: Index) -> None:
-        body, (first, width) = self._body, self.columns(self.block)
-        body.given[self._anchor] = lambda at: literal(0, self._node.dtype, at[-1].lanes)
-
-        def run_epilogue(row: Index, column: Index) -> None:
-            at, reductions = (*self.position(self.block, top + row), first + column), body.fusion.reductions
-            body.store_members({x: body.member(x, at) for x in body.fusion.members if x not in reductions}, at)
-            for reduction in reductions:
-                body.term(reduction, at)
-
-        self._queue.add(run_epilogue, rows, width)
+        first, width = self.columns(self.block)
+        self._queue.add_epilogue(lambda row, at: (*self.position(self.block, top + row), first + at), rows, width)
 
     def _queue_a(self, stage: _Stage, following: _Stage, band: Index, bottom: Index, strip: Index) -> None:
         """Queue a strip's share of a band of A or, if that is past `bottom`, of the following stage's first."""

@@ -94,7 +94,7 @@ class _GemmTask:
             batch, *tiles = self._grid.lengths
             block = BlockGrid(self._node.shape, (1, batch, *(n * self._scheme.outputs for n in tiles), plan.nc))
             origin = (self._group, *self._in_result(self._corner), self._n_block * plan.nc)
-            queue_epilogue(self._body, self._queue, block, origin, share)
+            queue_epilogue(self._queue, block, origin, share)
 
     def _weight(self, k_block: Index, panel: Index, place: Index, step: Index, column: Index) -> Value:
         if self._own_panel:
@@ -208,7 +208,7 @@ class WinogradWeightGradient(SplitSumOp):
                     patches.queue(queue, group, following, k_block, share)
                     tiles.queue(queue, group, following, n_block, share)
                 with k.when(is_last):
-                    queue_epilogue(body, queue, block, (*origin, n_block * plan.nc), share)
+                    queue_epilogue(queue, block, (*origin, n_block * plan.nc), share)
                 multiply(place)
 
         results = k.scratch(node.dtype, block.volume)
