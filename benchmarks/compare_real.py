@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 
+from command_line import parser_of_names
 from compare import Contender, markdown_table, megabytes
 from sides import resident_bytes
 
@@ -103,21 +104,18 @@ def main() -> None:
 
     from gradkiln import Device
 
-    models = all_models()
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(MODELS), help=f"any of {', '.join(models)}")
+    parser = parser_of_names(__doc__, all_models())
+    parser.set_defaults(names=list(MODELS))
     parser.add_argument("--modes", nargs="+", choices=OURS + THEIRS, default=OURS + THEIRS)
     parser.add_argument("--threads", type=int, default=Device("cpu").threads)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(models):
-        parser.error(f"there is no model {min(unknown)}; choose from {', '.join(models)}.")
     if not {"eager", "compile"}.intersection(options.modes):
         parser.error("--modes needs eager or compile, to compare with.")
     rows = {}
     for name in options.names:
         print(f"timing {name}", file=sys.stderr)
-        has_images = "x" in models[name]()[1]
+        has_images = "x" in all_models()[name]()[1]
         rows[name] = measure(name, [mode for mode in options.modes if mode != "nhwc" or has_images], options)
     print(f"{Device('cpu').model}, {options.threads} threads, median of {options.rounds} alternating rounds\n")
     print(markdown_table(rows))

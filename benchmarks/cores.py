@@ -3,7 +3,6 @@
 python benchmarks/cores.py [NAME ...]
 """
 
-import argparse
 import math
 import re
 import statistics
@@ -13,6 +12,7 @@ from collections import defaultdict
 from typing import Any
 from unittest import mock
 
+from command_line import parser_of_names
 from compare import markdown_table
 
 import gradkiln as gk
@@ -96,12 +96,9 @@ def measure(name: str, bandwidth: float) -> tuple[dict[str, str], list[str]]:
 def main() -> None:
     from real_models import MODELS
 
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
+    parser = parser_of_names(__doc__, MODELS)
     parser.add_argument("--bandwidth", type=float, default=6, help="the memory's GB/s for each core")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
-        parser.error(f"there is no model {min(unknown)}; choose from {', '.join(MODELS)}.")
     rows, notes = {}, []
     for name in options.names:
         print(f"profiling {name}", file=sys.stderr)

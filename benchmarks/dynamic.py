@@ -3,7 +3,6 @@
 python benchmarks/dynamic.py [NAME ...]
 """
 
-import argparse
 import copy
 import os
 import statistics
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from command_line import parser_of_names
 from compare import markdown_table
 
 import gradkiln as gk
@@ -110,12 +110,9 @@ def measure(name: str, seconds: float) -> dict[str, dict[str, str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(MODELS), help=f"any of {', '.join(MODELS)}")
+    parser = parser_of_names(__doc__, MODELS)
     parser.add_argument("--seconds", type=float, default=2, help="how long to time each size")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
-        parser.error(f"there is no model {min(unknown)}; choose from {', '.join(MODELS)}.")
     warnings.filterwarnings("ignore", ".*has been compiled")  # The exact sizes are compiled on purpose.
     with tempfile.TemporaryDirectory() as os.environ["GRADKILN_CACHE"]:
         for name in options.names:

@@ -3,7 +3,6 @@
 python benchmarks/scaling.py [import] [overhead] [threads] [processes] [growth]
 """
 
-import argparse
 import multiprocessing
 import os
 import statistics
@@ -17,6 +16,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from command_line import parser_of_names
 from ports import PORTS
 from timing import in_turn
 
@@ -143,11 +143,8 @@ PARTS = {"import": importing} | {part.__name__: part for part in (overhead, thre
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", default=list(PARTS))
-    parts = parser.parse_args().parts
-    if unknown := set(parts) - set(PARTS):
-        parser.error(f"there is no part {', '.join(sorted(unknown))}; choose from {', '.join(PARTS)}.")
+    parser = parser_of_names(__doc__, PARTS, "part")
+    parts = parser.parse_args().names
     print("| What | Measured |\n|---|--:|")
     for part in parts:
         for label, figure in PARTS[part]():

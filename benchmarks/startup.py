@@ -3,7 +3,6 @@
 python benchmarks/startup.py [densenet] [depth]
 """
 
-import argparse
 import os
 import statistics
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from command_line import parser_of_names
 from scaling import batch_of, encoder, in_new_processes, seconds, trainer_of
 
 import gradkiln as gk
@@ -73,11 +73,8 @@ PARTS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", default=list(PARTS))
-    parts = parser.parse_args().parts
-    if unknown := set(parts) - set(PARTS):
-        parser.error(f"there is no part {', '.join(sorted(unknown))}; choose from {', '.join(PARTS)}.")
+    parser = parser_of_names(__doc__, PARTS, "part")
+    parts = parser.parse_args().names
     print(
         "| Model | First step, s | Its processor time, s | Later steps, ms | Kernel launches |\n|---|--:|--:|--:|--:|"
     )
